@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from rlhf_reinforce.rewards import extracted_answer, math_reward, symbolic
 
 TOWER = r"\boxed{9^{9^{9^{9^{9}}}}}"
-ENDLESS = r"\boxed{\binom{10^{9}}{10^{8}}}"
+ENDLESS = r"\boxed{(99999^{99999})^{99999}}"
 
 
 def reward(text, gold, finished=None):
@@ -24,6 +24,18 @@ def reward(text, gold, finished=None):
         "18",
         "$18",
         "18 eggs",
+        "18。",
+        "Ａｎｓｗｅｒ：１８",
+        r"\boxed{１８．０}",
+        "The answer is eighteen",
+        "The answer is **Eighteen**. That took 3 steps.",
+        r"\boxed{\text{eighteen}}",
+        '{"answer": 18}',
+        '```json\n{"steps": "9 * 2", "answer": "$18", "eggs": 9}\n```',
+        r'{"answer": "\\frac{36}{2}"}',
+        "Answer: (C) 18",
+        r"\boxed{18}. The correct option is (C).",
+        r"\boxed{\textbf{(C)}\ 18}",
         "9 * 2 = 18",
         r"So \boxed{18}, as 9 * 2 is.",
         r"$\boxed{\$18.00}$",
@@ -102,6 +114,22 @@ def test_the_final_answer_is_found(text):
         "She has 16, 17, 18.",
         "She has 17 to 18 eggs.",
         "She has 17-18 eggs.",
+        "17、18。",
+        "１７，１８",
+        "18？",
+        "The answer is seventeen or eighteen.",
+        "The answer is 18 or seventeen.",
+        "The answer is seventeen or 18.",
+        "The answer is seventeen. The answer is eighteen.",
+        "The answer is not eighteen.",
+        "The answer is eighteen hundred.",
+        '{"answer": [17, 18]}',
+        '{"answer": 17, 18}',
+        '{"answer": "17 or 18"}',
+        '{"answer": 17, "answer": 18}',
+        '{"answer": 17} The answer is 18.',
+        "Answer: (B) 17 (C) 18",
+        "Answer: (B) 17 or (C) 18",
         "Is it 18?",
         "not 18",
         "The answer is not 18.",
@@ -156,6 +184,8 @@ def test_guesses_denials_and_other_values_get_no_credit(text):
         ("So 9 * 2 = 18.", 0),
         ("She has **18** eggs.\nThen", 0),
         ("#### 18", 0),
+        ('{"answer": 18', 0),
+        ('{"answer": 18, "why": "She', 1),
         ("Answer: 9 * 2 = 18. Then we", 0),
         ("The answer is 18", 0),
         ("The answer is 18.", 0),
@@ -228,6 +258,12 @@ def test_other_spellings_of_the_gold_answer_count(answer, gold):
         (r"She needs \frac{1}{2} cup.", 0.5),
         (r"So $x = \boxed{1}$ or $x = \boxed{-2}$.", "-2, 1"),
         ("The answer is (B).", "B"),
+        ("The correct option is B.", "B"),
+        ("Answer: (C) 14", "C"),
+        ('{"answer": "B"}', "B"),
+        ('{"answer": true}', "True"),
+        ("The answer is forty-two.", "４２"),
+        ("The answer is 7.", "seven"),
         ("The answer is Evelyn.", r"\text{Evelyn}"),
         ("<answer>no solution</answer>", r"\text{no solution}"),
         ("<answer>p - q</answer>", "-q + p"),
@@ -236,6 +272,27 @@ def test_other_spellings_of_the_gold_answer_count(answer, gold):
 )
 def test_symbolic_answers_need_no_box(text, gold):
     assert reward(text, gold) == 1.0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The correct option is B or C.",
+        "The correct option is B, C.",
+        "The correct option is B. The correct option is C.",
+        "The answer is B. The answer is C.",
+        "The incorrect option is B.",
+        "Answer: (B) 14 (C) 15",
+        "Answer: (B) 14 or (C) 14",
+        "Answer: (B) 14 or C",
+        "Answer: B and (C) 14",
+        "Answer: (B) 14. Answer: (C) 14.",
+        r"\boxed{(B) (C)}",
+        r"\boxed{(B) 14, C}",
+    ],
+)
+def test_several_choices_get_no_credit(text):
+    assert [reward(text, gold, True) for gold in "BC"] == [0.0, 0.0]
 
 
 @pytest.mark.parametrize(
@@ -298,6 +355,25 @@ def test_a_tower_of_powers_gets_no_credit_and_the_next_answer_does(in_thread):
     batch = {"completions": [TOWER, r"\boxed{\sqrt{324}}"], "answer": [18, 18]}
     with ThreadPoolExecutor(1) as pool:
         assert (pool.submit(math_reward, **batch).result() if in_thread else math_reward(**batch)) == [0.0, 1.0]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        r"\binom{10^{9}}{10^{8}}",
+        r"\Gamma(10^{9})",
+        r"\sum_{n=1}^{10^{9}} \frac{1}{n}",
+        r"\prod_{n=1}^{10^{6}} (n+1)",
+        r"\int_0^1 \frac{\sin x}{x^5+x+1} dx",
+        r"\sum_{n=1}^{4} n",
+    ],
+)
+def test_huge_values_and_sums_left_undone_are_refused_without_losing_the_worker(answer):
+    assert reward(r"\boxed{\binom{5}{2}}", 10) == reward(r"\boxed{\sum_{n=1}^{4} n}", r"\sum_{k=1}^{4} k") == 1.0
+    assert symbolic.parses("x")
+    worker = symbolic._worker.process
+    assert reward(rf"\boxed{{{answer}}}", 10) == 0.0
+    assert symbolic._worker.process is worker
 
 
 def test_a_worker_that_runs_out_of_time_is_replaced():

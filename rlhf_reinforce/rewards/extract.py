@@ -3,14 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from .notation import MAX_LENGTH, MODIFIERS, is_plain, read
+from .notation import MAX_LENGTH, MODIFIERS, NUMBER_WORDS, half_width, is_plain, read, spelled
 from .text import outside_thinking
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{| ([^\s$]{1,99}))")
 _BRACE = re.compile(r"\\.|[{}]")
 _TAGGED = re.compile(r"<answer>([^<]*+(?:<(?!/?answer>)[^<]*+)*+)</answer>")
+_FIELD = re.compile(r'"answer"\s*+:\s*+(?:(?:"((?:[^"\\]|\\.)*+)"|([-+.\w]++))(?=\s*+(?:\}|,\s*+")))?')
 _HASHES = re.compile(r"####(?!#)[ \t]*+([^\n#]*+)")
-_STATED = re.compile(r"(?:nswer|NSWER)\**(?: (?:is|would be|must be)\b:?|:)|\nA:")
+_STATED = re.compile(
+    r"(?:nswer|NSWER|orrect(?<=\b[Cc]orrect) (?:option|choice))\**(?: (?:is|would be|must be)\b:?|:)|\nA:"
+)
+_CHOICE = re.compile(r"\(?[A-E]\)?")
 _BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*(?!:)")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 _DISPLAY = re.compile(r"\\\[.{1,300}?\\\]|\$\$.{1,300}?\$\$", re.DOTALL)
@@ -27,8 +31,11 @@ _DENIED = re.compile(
     r"|\b(?:(?:more|less|fewer|greater|other) than|half of|root of|twice|if|whether|suppose|step))\W*$",
     re.IGNORECASE,
 )
+_SPELLED = "|".join(word for word in NUMBER_WORDS if " " not in word)
 _DOUBTED = re.compile(
     r"\?\W*$|\bis(?: not|n't) (?:the answer|correct|right)|\bis (?:wrong|incorrect)|\d or (?:more|less|so)\W*$"
+    rf"|\d\W* or (?:{_SPELLED})\b|\b(?i:{_SPELLED}),? or \W*\d"
+    r"|\b[A-E]\) ?\d.*\b[A-E]\b|\b[A-E]\b.*\b[A-E]\) ?\d"  # a second choice beside "(B) 14"
 )
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|either)\b|\bbetween \W?\d", re.IGNORECASE)
 _UNKNOWN = re.compile(r"(?<![A-Za-z\\])(?![xa] ?[\d$]|(?<=\d)[gm])[A-Za-z](?![A-Za-z])")  # not 2 x 3, or 5g
@@ -42,7 +49,7 @@ def extracted_answer(text: str, finished: bool | None = None) -> str | None:
 
     Text that was cut off needs a complete, marked answer. If `finished` is not known, unmarked text must look complete.
     """
-    text = "\n" + outside_thinking(text)
+    text = "\n" + half_width(outside_thinking(text))
     whole = text if finished is not False else text[: _last_break(text)]  # a cut "18" may have been "180"
     marked = [*_boxed(text), *_tagged(text, whole)]
     stated = list(_stated(whole, max(end for end, _ in marked) if marked else 0, finished is False))
@@ -94,9 +101,11 @@ def _boxed(text: str) -> Iterator[tuple[int, str | None]]:
 
 
 def _tagged(text: str, whole: str) -> Iterator[tuple[int, str | None]]:
-    for tag in _TAGGED.finditer(text):
-        if not _BOX.search(tag[1]):
-            yield tag.end(), extracted_answer(tag[1], True) if _pieces(tag[1][-MAX_LENGTH:]) else _short(tag[1])
+    tags = [(tag.end(), tag[1]) for tag in _TAGGED.finditer(text)]
+    fields = [(field.end(), (field[1] or field[2] or "").replace("\\\\", "\\")) for field in _FIELD.finditer(text)]
+    for end, inside in tags + fields:
+        if not _BOX.search(inside):
+            yield end, extracted_answer(inside, True) if _pieces(inside[-MAX_LENGTH:]) else _short(inside)
     for line in _HASHES.finditer(whole):
         if _is_value(line[1]) and not re.match(r"\W*\d+[.):]\W* [A-Za-z]", line[1]):  # not a Markdown heading
             yield line.end(), _value(line[1])
@@ -116,7 +125,10 @@ def _stated(text: str, start: int, cut_off: bool) -> Iterator[str | None]:
             first = re.split(r",? (?:which|because|since) ", sentences[0])[0]
             closes = len(sentences) == 1 and not cut_off and not start  # after a marked answer, it is a check
             brief = _is_value(first) and "=" not in first and len(_words(first)) <= 3
-            if brief or closes and (_is_value(first) or len(first.split()) == 1 or not _words(first)):
+            name = first.strip("*.!")
+            if spelled(name) is not None or _CHOICE.fullmatch(name) and not start:
+                yield name
+            elif brief or closes and (_is_value(first) or len(first.split()) == 1 or not _words(first)):
                 yield _value(first)
 
 

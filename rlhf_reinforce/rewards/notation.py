@@ -12,7 +12,19 @@ MODIFIERS = (
     rf"(?:{'|'.join(SCALES)}|ten|third|fourth|fifth|sixth|eighth)(?:th)?s|{'|'.join(SCALES)}|percent|and a half|halves"
     r"|squared|cubed|factorial|negative|minus|plus|pi|sqrt|sin|cos|tan|log|ln"
 )
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+NUMBER_WORDS = {word: n for n, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
+NUMBER_WORDS |= {
+    f"{tens} {ones}".removesuffix(" zero"): 10 * n + m
+    for n, tens in enumerate(_TENS.split(), 2)
+    for m, ones in enumerate(_SMALL.split()[:10])
+}
 
+# Not Unicode's NFKC, which would also turn 3² into 32.
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
+    {"。": ". ", "、": ", ", "\u3000": " "}
+)
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"√": r"\sqrt ", "²": "^2", "³": "^3", "°": r"^\circ", "½": r"\frac12", "¼": r"\frac14", "¾": r"\frac34"}
@@ -88,6 +100,15 @@ def is_plain(text: str) -> bool:
     return _PLAIN.fullmatch(text) is not None
 
 
+def half_width(text: str) -> str:
+    return text if text.isascii() else text.translate(_FULL_WIDTH)
+
+
+def spelled(text: str) -> int | None:
+    """The number below 100 that the whole text spells in English."""
+    return NUMBER_WORDS.get(text.lower().replace("-", " "))
+
+
 @lru_cache(maxsize=2**14)
 def read(text: str) -> Answer:
     if is_plain(text):
@@ -97,6 +118,8 @@ def read(text: str) -> Answer:
         text = pattern.sub(replacement, text)
     money = "$" if r"\$" in text or text.count("$") == 1 else ""
     text = re.sub(r"\\?\$", "", text).strip().removesuffix(".").strip()
+    if (number := spelled(text)) is not None:
+        return Answer(str(number), Fraction(number))
     unit = found[0] if (found := _UNIT.search(text)) else ""
     text = text.removesuffix(unit)
     measure = next((name for name, pattern in _MEASURES.items() if pattern.search(money + " " + unit.lower())), None)

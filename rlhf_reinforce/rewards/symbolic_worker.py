@@ -36,7 +36,7 @@ def parse(latex: str) -> Any:
     latex = normalize_latex(_DECIMAL.sub(exact, latex), _NORMALIZE)
     parsed = latex2sympy(latex, is_real=not should_treat_as_complex(latex), normalization_config=None)
     for node in sympy.postorder_traversal(parsed):
-        grows = isinstance(node, sympy.Pow | sympy.factorial | sympy.exp)
+        grows = isinstance(node, sympy.Pow | sympy.factorial | sympy.exp | sympy.binomial | sympy.gamma)
         if grows and node.args[-1].is_number and abs(node.args[-1].evalf()) > 1e5:
             raise OverflowError
     return parsed

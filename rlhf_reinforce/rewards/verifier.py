@@ -7,12 +7,14 @@ from typing import Any
 
 from . import symbolic
 from .extract import extracted_answer
-from .notation import MAX_LENGTH, Answer, is_plain, read
+from .notation import MAX_LENGTH, Answer, half_width, is_plain, read
 
 _SOLUTION = re.compile(r"\\boxed|\\fbox|####|<answer>|[Aa]nswer(?: is|:)|^A:", re.MULTILINE)
 _PLACEHOLDER = re.compile(r"n/?a|nan|null|none|unknown|tbd|todo|inf", re.IGNORECASE)
 _NUMERAL = re.compile(r"(?<![\w\\])\d[\dA-F]*_")  # 52_8, whose base math-verify ignores
 _BEYOND_ARITHMETIC = re.compile(r"[=^!]|\\(?!times|cdot|div)")
+_UNDONE = re.compile(r"\\(?:sum|prod|i+nt|lim)(?![a-z])")
+_OPTION = re.compile(r"\(?([A-E])\) *(.+)")
 _ATOM = re.compile(r"\\(?:pi|infty)\b|(?<![\\A-Za-z])[a-ce-z](?![A-Za-z(])|(?<![\d.])\d+(?:\.\d+)?")
 _COMPOUND = re.compile(r"\\frac\{-?1\}\{1\}|\\sqrt\{1\}|1\^\{-?1\}|\(-?1\)|1[-+/^]?1")
 
@@ -23,7 +25,7 @@ def readable(gold: Any) -> bool:
 
 def gold_answer(gold: Any) -> Answer | None:
     """From a number, bare LaTeX or a worked solution. None if it cannot be read."""
-    return _gold_answer(str(gold).strip()) if isinstance(gold, str | Number) else None
+    return _gold_answer(half_width(str(gold)).strip()) if isinstance(gold, str | Number) else None
 
 
 @lru_cache(maxsize=2**14)
@@ -56,10 +58,14 @@ def equal(gold: Answer, text: str) -> bool:
     if gold.key == given.key:
         named = [answer.latex[0] for answer in (gold, given) if "=" in answer.latex]
         return len(set(named)) < 2  # x = 5 is not y = 5
+    if (option := _OPTION.fullmatch(given.latex)) and read(option[2]).number is not None:
+        return equal(gold, option[1] if gold.words else option[2])  # "(C) 14": one guess, whichever kind is asked for
     if gold.number is not None and given.number is not None:
         return _as_share(gold) == _as_share(given)
     if gold.number is not None and not _BEYOND_ARITHMETIC.search(given.latex):
         return False  # or copying "37 * 48" from the question would earn full marks
+    if _UNDONE.search(given.latex) and not _UNDONE.search(gold.latex):
+        return False  # likewise a series or an integral, on which sympy often runs out of time
     if gold.words or given.words or _NUMERAL.search(f"{gold.latex} {given.latex}"):
         return False
     return symbolic.equal(_latex(gold), _latex(given))
