@@ -21,12 +21,12 @@ from .engine.classifier import Classifier, Ids
 from .engine.loading import load_model, make_trainable, model_config
 from .engine.optimizer import Optimizer, schedule
 from .errors import UserError
-from .journal import Journal
-from .metrics import wilson
+from .loop import Loop, Step
+from .metrics import Evaluation, wilson
 from .reward_config import RewardConfig
 from .rollouts import Metrics
 from .runs import Checkpoint
-from .safety import StopSignals, explaining_memory
+from .safety import explaining_memory
 from .world import World
 
 
@@ -36,8 +36,10 @@ class RewardResult(NamedTuple):
     evaluation: Metrics  # empty without held-out pairs
 
 
-class RewardTrainer:
+class RewardTrainer(Loop):
     """Arguments that are left out come from `config`. A loaded classifier with one output is trained in place."""
+
+    config: RewardConfig
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class RewardTrainer:
     ) -> None:
         self.world, self.config = World(), config or RewardConfig()
         self.steps = self.position = 0  # done so far, and place in the data
-        self._midway = False  # True while the weights hold only a part of a step
+        self._midway = False
         with explaining_memory():
             self.world.each(lambda: self._set_up(model, dataset, tokenizer, eval_dataset))
             self.optimizer = Optimizer(self.classifier.weights, self.config, self.config.learning_rate)
@@ -86,23 +88,9 @@ class RewardTrainer:
 
     def train(self, resume: bool = False) -> RewardResult:
         """Trains in the run folder. With `resume`, it goes on from the last checkpoint there."""
-        config = self.config
-        signals = StopSignals(safe=lambda: self.world.working)
-        with signals, explaining_memory(), Journal(self.world, config, resume) as journal:
-            if checkpoint := journal.restore():
-                self._restore(checkpoint)
-            with journal.rescuing(lambda: None if self._midway else self._checkpoint(), self.save_model):
-                while self.steps < config.max_steps:
-                    if self.eval_pairs and self.steps % (config.eval_steps or config.max_steps) == 0:
-                        self._evaluate_into(journal)
-                    journal.log(self.steps + 1, self.step())
-                    if self.steps % config.save_steps == 0 or self.steps == config.max_steps:
-                        journal.save(self._checkpoint(), self.save_model)
-                    if signal := max(self.world.each(lambda: signals.received)):
-                        signals.stop(signal)
-                evaluation = self._evaluate_into(journal) if self.eval_pairs else {}
-            journal.finish(self.save_model)
-        return RewardResult(journal.folder, self.steps, evaluation)
+        result = self._train(resume)
+        evaluation = result.after or self._held_out()  # a finished run that is resumed takes no step
+        return RewardResult(result.folder, result.steps, evaluation.metrics if evaluation else {})
 
     def evaluate(self) -> Metrics:
         """Scores the held-out pairs or, if there are none, the training pairs. It changes nothing."""
@@ -164,11 +152,14 @@ class RewardTrainer:
         chosen, rejected = self.classifier.logits([ids for pair in pairs for ids in pair]).view(-1, 2).unbind(1)
         return chosen - rejected
 
-    def _evaluate_into(self, journal: Journal) -> Metrics:
-        metrics = self.evaluate()
-        if not journal.has_evaluation(self.steps):  # as after a resume
-            journal.log(self.steps, metrics)
-        return metrics
+    def _step(self) -> Step:
+        return Step(self.step())
+
+    def _held_out(self) -> Evaluation | None:
+        return Evaluation(self.evaluate(), []) if self.eval_pairs else None
+
+    def _is_midway(self) -> bool:
+        return self._midway
 
     @cached_property
     def _fingerprint(self) -> int:

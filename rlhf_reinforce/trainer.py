@@ -1,8 +1,7 @@
-"""The training loop: sample, score, update."""
+"""Policy-gradient training: sample, score, update."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,37 +11,24 @@ from .actor import Actor
 from .config import Config
 from .engine.loading import save_model
 from .errors import UserError
-from .journal import Journal
 from .learner import Learner
+from .loop import Loop, Result, Step
 from .metrics import Evaluation
 from .parts import assemble_everywhere
 from .rewards import TrainerState
-from .rollouts import Group, Metrics
+from .rollouts import Metrics
 from .runs import Checkpoint
 from .runs.exporting import base_marks
-from .safety import StopSignals, explaining_memory
+from .safety import explaining_memory
 from .world import World
 
 Callback = Callable[["Trainer", Metrics], bool | None]  # called after each step; True ends the run
 
 
-@dataclass(frozen=True)
-class Step:
-    metrics: Metrics
-    groups: list[Group]  # those that it learned from
-    advantages: list[list[float]]  # each completion's mean, by group
-
-
-@dataclass(frozen=True)
-class Result:
-    folder: Path
-    steps: int
-    before: Evaluation | None  # None without an evaluation set, and after a resume
-    after: Evaluation | None
-
-
-class Trainer:
+class Trainer(Loop):
     """Arguments that are left out come from `config`. A loaded model is trained in place."""
+
+    config: Config
 
     def __init__(
         self,
@@ -89,31 +75,7 @@ class Trainer:
 
     def train(self, resume: bool = False) -> Result:
         """Trains up to `max_steps` in the run folder. With `resume`, it goes on from the last checkpoint there."""
-        config, before, after = self.config, None, None
-        signals = StopSignals(self._can_stop)
-        with signals, explaining_memory(), Journal(self.world, config, resume) as journal:
-            self.config = config.replace(output_dir=journal.folder)
-            if checkpoint := journal.restore():
-                self._restore(checkpoint)
-                if self._evaluation_is_due() and not journal.has_evaluation(self.steps):
-                    after = self._evaluate_into(journal)
-            else:
-                before = self._evaluate_into(journal)
-            ending, rescuing = False, partial(journal.rescuing, self._last_whole_step, self.save_model)
-            while self.steps < config.max_steps and not ending:
-                with rescuing():
-                    step = self.step()
-                journal.log(self.steps, step.metrics, step.groups, step.advantages)
-                with rescuing():
-                    ending = self._called_off(step.metrics) or self.steps == config.max_steps
-                    if ending or self._evaluation_is_due():
-                        after = self._evaluate_into(journal)
-                    if (signal := max(self.world.each(lambda: signals.received))) and not ending:
-                        signals.stop(signal)
-                if ending or self.steps % config.save_steps == 0 or journal.is_best(self.steps):
-                    journal.save(self._checkpoint(), self.save_model)
-            journal.finish(self.save_model)
-        return Result(journal.folder, self.steps, before, after)
+        return self._train(resume)
 
     def evaluate(self) -> Evaluation:
         """Scores the model on the evaluation set or, if there is none, on the training data. It changes nothing."""
@@ -135,27 +97,18 @@ class Trainer:
     def _called_off(self, metrics: Metrics) -> bool:
         return self.world.on_main(lambda: True in [callback(self, metrics) for callback in self.callbacks])
 
-    def _can_stop(self) -> bool:
-        """Whether breaking off now leaves whole weights to save, and no process waiting."""
-        return self.world.working and not ("learner" in vars(self) and self.learner.midway)
+    def _step(self) -> Step:
+        return self.step()
 
-    def _evaluation_is_due(self) -> bool:
-        every = self.config.eval_steps
-        return self.steps == self.config.max_steps or bool(every and self.steps % every == 0)
+    def _held_out(self) -> Evaluation | None:
+        return None if self.parts.eval_prompts is None else self.evaluate()
 
-    def _evaluate_into(self, journal: Journal) -> Evaluation | None:
-        if self.parts.eval_prompts is None:
-            return None
-        evaluation = self.evaluate()
-        journal.log(self.steps, evaluation.metrics, evaluation.groups)
-        return evaluation
+    def _is_midway(self) -> bool:
+        return "learner" in vars(self) and self.learner.midway
 
     def _checkpoint(self) -> Checkpoint:
         state = {"position": self.position, "tokens": self.tokens, "data": self.parts.fingerprint}
         return Checkpoint(self.steps, self.learner.state(), state | {"base": base_marks(self.model)})
-
-    def _last_whole_step(self) -> Checkpoint | None:
-        return None if self.learner.midway else self._checkpoint()
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         if checkpoint.state["data"] != self.parts.fingerprint:
@@ -164,8 +117,5 @@ class Trainer:
                 "nothing. Restore the data, or start a new run with that folder as `adapter`."
             )
         self.learner.load(checkpoint.tensors)
-        self.steps, self.position, self.tokens = (
-            checkpoint.step,
-            checkpoint.state["position"],
-            checkpoint.state["tokens"],
-        )
+        self.steps = checkpoint.step
+        self.position, self.tokens = checkpoint.state["position"], checkpoint.state["tokens"]

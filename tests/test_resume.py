@@ -9,17 +9,20 @@ import sys
 import threading
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from safetensors.torch import load_file
 
 from rlhf_reinforce import Config, Trainer, UserError
 from rlhf_reinforce.cli import main
 from rlhf_reinforce.recipe import load_recipe
+from rlhf_reinforce.runs import trackers
 
 from .launching import Job
-from .toy_run import HELD_OUT, ROWS, flat, lines, logged_steps, saved_state, saved_steps, state, toy
+from .toy_run import HELD_OUT, ROWS, flat, lines, logged_steps, saved_state, saved_steps, snapshot, state, toy
 
 EVERYTHING = {"algorithm": "ppo", "num_iterations": 2, "beta": 0.05, "lr_scheduler_type": "cosine", "warmup_steps": 2}
 
@@ -152,11 +155,33 @@ def test_the_last_few_checkpoints_and_the_best_are_kept(model_dir):
     assert saved_steps(Trainer(dataset=ROWS, config=config, **settings).train().folder) == [3, 6, 8]
 
 
-def test_a_resume_refuses_other_data_and_changes_nothing(model_dir):
-    toy(model_dir, output_dir="run", callbacks=stop_at(2)).train()
-    with pytest.raises(UserError, match="training data has changed"):
-        toy(model_dir, rows=ROWS[1:], output_dir="run").train(resume=True)
-    assert logged_steps("run") == [1, 2] and saved_steps("run") == [2]
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"rows": ROWS[1:]}, "training data has changed"),
+        ({"seed": 1}, "`seed` was 0"),
+        ({"report_to": ["tensorboard", "wandb"]}, "tracker in `report_to` did not start: no key"),
+    ],
+    ids=["data", "setting", "tracker"],
+)
+def test_a_refused_resume_changes_nothing_even_after_a_kill_and_a_move(model_dir, monkeypatch, changes, message):
+    def refuse(*_, **__):
+        raise RuntimeError("no key")
+
+    monkeypatch.setattr(trackers, "find_spec", lambda name: name)
+    monkeypatch.setitem(LOGGER_TYPE_TO_CLASS, "wandb", lambda *_, **__: SimpleNamespace(start=refuse))
+    LOGGER_TYPE_TO_CLASS["wandb"].requires_logging_directory = False
+    toy(model_dir, output_dir="run", save_steps=1, callbacks=stop_at(3)).train()
+    Path("run/.lock").unlink()
+    Path("run/checkpoint-3/state.safetensors").write_bytes(b"damaged")
+    Path("run/checkpoint-2").rename("run/.replaced-checkpoint-2")
+    Path("run/final").rename("run/.partial-1-final")
+    before = snapshot("run")
+    with pytest.raises(UserError, match=message):
+        toy(model_dir, output_dir="run", learning_rate=0.5, **changes).train(resume=True)
+    assert snapshot("run") == before
+    toy(model_dir, output_dir="run").train(resume=True)
+    assert logged_steps("run") == [1, 2, 3, 4] and saved_steps("run") == [2, 4]
 
 
 def test_a_resume_names_changed_settings_and_applies_them(model_dir, caplog):

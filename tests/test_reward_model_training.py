@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from rlhf_reinforce import RewardConfig, RewardTrainer, UserError
+from rlhf_reinforce import RewardConfig, RewardTrainer, UserError, safety
 from rlhf_reinforce.cli import main
 from rlhf_reinforce.data.pairs import read_pairs
 from rlhf_reinforce.recipe import load_recipe
@@ -17,6 +18,7 @@ from rlhf_reinforce.rewards.model import RewardModel
 from .launching import ranks
 from .test_reward_model import assistant, classifier, directly, user
 from .tiny import tiny_tokenizer
+from .toy_run import snapshot
 
 
 def pairs(count):
@@ -184,9 +186,31 @@ def test_a_resumed_run_equals_an_unbroken_one(recipe, capsys):
     assert "longer reply" in capsys.readouterr().out
     main([*recipe, "--output_dir", "broken", "--max_steps", "2"])
     config = load_recipe("recipe.yaml", RewardConfig, output_dir="broken")
+    with Path("broken/metrics.jsonl").open("a") as log:
+        log.write('{"step": 3, "loss": 1.0}\n')  # as after a kill
+    before = snapshot("broken")
     with pytest.raises(UserError, match="pairs have changed"):
         RewardTrainer(config=config.replace(max_length=10)).train(resume=True)
-    RewardTrainer(config=config).train(resume=True)
+    assert snapshot("broken") == before
+    first, again = (RewardTrainer(config=config).train(resume=True) for _ in range(2))
+    assert first.evaluation["eval_pairs"] and again == first
+    torch.testing.assert_close(outcome("broken"), outcome("whole"), atol=0, rtol=0)
+
+
+def test_ctrl_c_saves_the_step_with_its_evaluation_and_the_run_goes_on(recipe, monkeypatch):
+    def interrupted(position):
+        if stopped.steps == 1:
+            signal.raise_signal(signal.SIGINT)
+        return RewardTrainer.draw(stopped, position)
+
+    monkeypatch.setattr(safety, "PATIENCE", 100)
+    stopped = RewardTrainer(config=load_recipe("recipe.yaml", RewardConfig, output_dir="broken"))
+    stopped.draw = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        stopped.train()
+    assert Path("broken/checkpoint-2").is_dir() and not Path("broken/final").exists()
+    for folder in ("broken", "whole"):
+        main([*recipe, "--output_dir", folder, "--resume"])
     torch.testing.assert_close(outcome("broken"), outcome("whole"), atol=0, rtol=0)
 
 

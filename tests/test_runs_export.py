@@ -33,6 +33,7 @@ def trained(targets="all-linear", kind="llama", size=0.1, dtype=torch.float32, *
         GenerationConfig(eos_token_id=[EOS, 3], pad_token_id=EOS).save_pretrained(folder)
 
     with Run(Config(model="base", output_dir="run", system_prompt="```\n<script>")) as run:
+        run.begin()
         for step, score in enumerate([0.125, 0.5, 0.75]):
             run.log(step, {"eval_reward": score})
             if step == 1:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -33,9 +34,17 @@ def write_model(folder):
     (folder / "weights").write_text("trained")
 
 
+@contextmanager
+def begun(config, resume=False):
+    with Run(config, resume) as run:
+        run.begin()
+        yield run
+
+
 def train(steps, config=CONFIG, resume=False, saves=(), accelerator=None):
     with Run(config, resume, accelerator) as run:
         start = run.restore()
+        run.begin()
         for step in range(start.step + 1 if start else 1, steps + 1):
             run.log(step, {"reward": step / 8}, [group([0.0, 1.0])], [[-1.0, 1.0]])
             if step in saves:
@@ -56,7 +65,7 @@ def saved():
 
 
 def test_runs_without_output_dir_get_a_folder_each():
-    with Run(Config()) as first, Run(Config()) as second:
+    with begun(Config()) as first, begun(Config()) as second:
         assert first.folder != second.folder and first.folder.parent == second.folder.parent == Path("runs")
 
 
@@ -119,14 +128,14 @@ def test_a_resume_restores_the_checkpoint_and_logs_each_step_once():
 
 
 def test_a_resume_with_no_checkpoint_starts_afresh():
-    with Run(CONFIG, True) as run:
+    with begun(CONFIG, True) as run:
         run.log(0, {"eval_reward": 0.1})
     assert train(1, CONFIG.replace(seed=3), resume=True) is None
     assert lines("metrics.jsonl") == [{"step": 1, "reward": 0.125}]
 
 
 def test_a_finished_run_without_checkpoints_is_not_started_afresh():
-    with Run(CONFIG) as run:
+    with begun(CONFIG) as run:
         run.finish(write_model)
     with pytest.raises(UserError, match="finished run"):
         train(1, resume=True)
@@ -194,7 +203,7 @@ def test_harmless_changes_and_moved_files_are_named_and_allowed(caplog):
 def test_the_last_few_checkpoints_and_the_best_are_kept_across_a_resume():
     best = []
     for leg in ({0: 0.1, 1: 0.9, 2: 0.5}, {3: 0.9, 4: None, 5: 0.2}):
-        with Run(CONFIG, True) as run:
+        with begun(CONFIG, True) as run:
             for step, score in leg.items():
                 run.log(step, {"eval_reward": score})
                 best += [step] * run.is_best(step)
@@ -212,7 +221,7 @@ def test_a_full_disk_leaves_the_last_good_state(error):
 
     train(2, saves=[1, 2])
     before = contents()
-    with pytest.raises(UserError, match="(?s)No space left.*--resume"), Run(CONFIG, True) as run:
+    with pytest.raises(UserError, match="(?s)No space left.*--resume"), begun(CONFIG, True) as run:
         run.save(Checkpoint(3, {}, {}), fail)
     assert contents() == before
 
@@ -220,7 +229,7 @@ def test_a_full_disk_leaves_the_last_good_state(error):
 def test_final_is_replaced_whole_by_a_longer_leg():
     train(1, saves=[1])
     for name in ("first", "second"):
-        with Run(CONFIG, True) as run:
+        with begun(CONFIG, True) as run:
             run.finish(lambda folder, name=name: (folder / name).touch())
     assert {path.name for path in Path("run/final").iterdir()} == {"second", "run.json", "manifest.json"}
 
@@ -237,6 +246,7 @@ from rlhf_reinforce.runs import Checkpoint, Run, checkpoints
 import sys
 assert not {"torch", "plotly"} & set(sys.modules)
 with Run(Config(output_dir="run", max_steps=10**6, save_total_limit=1), True) as run:
+    run.begin()
     print(flush=True)
     for step in range(max(checkpoints.by_step(run.folder), default=0) + 1, 10**6):
         run.log(step, {"reward": step})
@@ -258,6 +268,7 @@ def test_a_kill_during_saves_leaves_a_whole_checkpoint_and_no_lock(caplog):
         assert process.returncode == -signal.SIGKILL
         with Run(CONFIG.replace(max_steps=10**6, save_total_limit=1), True) as run:
             start = run.restore()
+            run.begin()
         assert start.step > reached and (start.folder / "weights").read_text() == str(start.step) * 9999
         reached = start.step
         assert [line["step"] for line in lines("metrics.jsonl")] == list(range(1, reached + 1))
@@ -266,7 +277,7 @@ def test_a_kill_during_saves_leaves_a_whole_checkpoint_and_no_lock(caplog):
 
 def test_any_value_is_logged_as_strict_json():
     odd = group([1.0, None], text="\ud83d", array=np.array([np.inf, 2.0]), kind={1})
-    with Run(CONFIG) as run:
+    with begun(CONFIG) as run:
         run.log(1, {"reward": np.float32(0.5), "loss": float("nan"), "kl": torch.tensor(2.0)}, [odd], [[0.5, 0.0]])
     assert lines("metrics.jsonl") == [{"step": 1, "reward": 0.5, "loss": None, "kl": 2.0}]
     first, second = lines("samples.jsonl")[0]["completions"]
@@ -276,7 +287,7 @@ def test_any_value_is_logged_as_strict_json():
 
 def test_samples_are_a_few_whole_groups_of_which_one_has_a_signal():
     rewards = [[0.0] * 4] * 5 + [[0.0, 1.0, 0.0, 0.0]] * 3
-    with Run(CONFIG) as run:
+    with begun(CONFIG) as run:
         run.log(1, {"reward": 0.1}, [group(r) for r in rewards], [[r - 0.25 for r in row] for row in rewards])
     logged = [[(c["reward"], c["advantage"]) for c in line["completions"]] for line in lines("samples.jsonl")]
     assert logged == [[(r, r - 0.25) for r in row] for row in (rewards[0], rewards[1], rewards[5])]
@@ -284,7 +295,7 @@ def test_samples_are_a_few_whole_groups_of_which_one_has_a_signal():
 
 def test_a_finding_is_said_once_even_across_a_resume(caplog):
     for steps in (range(1, 30), range(30, 40)):
-        with Run(CONFIG.replace(max_steps=40), True) as run:
+        with begun(CONFIG.replace(max_steps=40), True) as run:
             for step in steps:
                 run.log(step, {"reward": 0.0, "frac_reward_zero_std": 1.0})
             run.save(Checkpoint(step, {}, {}))
@@ -292,7 +303,7 @@ def test_a_finding_is_said_once_even_across_a_resume(caplog):
 
 
 def test_the_report_is_refreshed_during_the_run(monkeypatch):
-    with Run(CONFIG) as run:
+    with begun(CONFIG) as run:
         run.log(1, {"reward": 0.0})
         assert not Path("run/report.html").exists()
         later = time.monotonic() + 11
@@ -330,7 +341,7 @@ def test_progress_shows_reward_speed_and_time_left(terminal, monkeypatch, capsys
         "COLUMNS": "80",
     }.items():
         monkeypatch.setenv(name, value)
-    with Run(CONFIG) as run:
+    with begun(CONFIG) as run:
         clock[0] = 100
         run.log(0, {"eval_reward": 0.1})
         clock[0] = 108
@@ -341,7 +352,7 @@ def test_progress_shows_reward_speed_and_time_left(terminal, monkeypatch, capsys
 
 
 def test_progress_of_a_reward_model_shows_its_own_metrics(capsys):
-    with Run(Settings(max_steps=1)) as run:
+    with begun(Settings(max_steps=1)) as run:
         run.log(1, {"loss": 0.5, "accuracy": 0.75})
         run.finish(write_model)
     assert "accuracy 0.750  loss 0.500" in capsys.readouterr().err

@@ -18,6 +18,7 @@ MARKUP = '</script><script>document.title="ran"</script><img src=x><!--<script> 
 
 def make(name, steps=12, **settings):
     with Run(Config(output_dir=name, **settings)) as run:
+        run.begin()
         run.log(0, {"eval_reward": 0.2, "eval_reward_low": 0.1, "eval_reward_high": 0.3})
         for step in range(1, steps + 1):
             metrics = {"reward": 0.5, "frac_reward_zero_std": 1.0, "entropy": step, "kl": float("nan")}

@@ -77,6 +77,11 @@ def saved_steps(folder):
     return sorted(int(path.name.split("-")[1]) for path in Path(folder).glob("checkpoint-*"))
 
 
+def snapshot(folder):
+    """Every name in the folder, with each file's bytes."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def flat(tensors):
     return torch.cat([tensors[name].detach().flatten().double() for name in sorted(tensors)])
 

@@ -2,21 +2,17 @@
 
 import hashlib
 import json
-import logging
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
-from .files import atomic
+from .files import atomic, standing
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-logger = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST, RECORD, TENSORS = "manifest.json", "run.json", "state.safetensors"
@@ -79,7 +75,7 @@ def damage(folder: Path, only: str | None = None) -> str | None:
 
 def by_step(run: Path) -> dict[int, Path]:
     """Newest first."""
-    found = {int(m[1]): p for p in run.glob("checkpoint-*") if (m := re.fullmatch(r"checkpoint-([0-9]+)", p.name))}
+    found = {int(m[1]): p for name, p in standing(run).items() if (m := re.fullmatch(r"checkpoint-([0-9]+)", name))}
     return dict(sorted(found.items(), reverse=True))
 
 
@@ -91,20 +87,17 @@ def result(folder: Path) -> Path:
     return final if final.is_dir() else folder
 
 
-def newest_whole(run: Path) -> Path | None:
-    """Sets newer, damaged checkpoints aside. If none is whole, it changes nothing."""
+def newest_whole(run: Path) -> tuple[Path | None, dict[Path, str]]:
+    """With the newer ones that are damaged, and how."""
     damaged: dict[Path, str] = {}
     for folder in by_step(run).values():
         if not (fault := damage(folder)):
-            for bad, fault in damaged.items():
-                aside = bad.rename(run / f"damaged-{bad.name}-{time.time_ns() // 10**6}")
-                logger.warning(f"{bad} is damaged: {fault}. It is kept as {aside.name}, and {folder.name} is used.")
-            return folder
+            return folder, damaged
         damaged[folder] = fault
     if damaged:
         faults = "".join(f"\n  {folder.name}: {fault}" for folder, fault in damaged.items())
         raise UserError(f"Every checkpoint in {run} is damaged:{faults}\nRestore one, or use another `output_dir`.")
-    return None
+    return None, {}
 
 
 def _digest(path: Path) -> str:

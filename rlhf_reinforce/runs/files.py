@@ -42,22 +42,28 @@ def atomic(target: Path) -> Iterator[Path]:
             partial.replace(target)
             sync(target.parent)
     finally:
-        _delete(partial)
-    _delete(replaced)
+        delete(partial)
+    delete(replaced)
 
 
 def discard(folder: Path) -> None:
     """Renames first, so that half a folder never stands under its own name."""
-    _delete(folder.rename(folder.with_name(_PARTIAL + folder.name)))
+    delete(folder.rename(folder.with_name(_PARTIAL + folder.name)))
+
+
+def standing(folder: Path) -> dict[str, Path]:
+    """What the folder will hold after `recover`, by name, and where each is now."""
+    paths = sorted(folder.glob("*"), key=lambda path: not path.name.startswith(_REPLACED))
+    return {path.name.removeprefix(_REPLACED): path for path in paths}
 
 
 def recover(folder: Path) -> None:
     """Clears up after a process that was killed while it wrote."""
-    for path in folder.glob(_REPLACED + "*"):
-        if not (target := path.with_name(path.name.removeprefix(_REPLACED))).exists():
-            path.rename(target)
+    for name, path in standing(folder).items():
+        if path.name != name:
+            path.rename(folder / name)
     for path in (*folder.glob(_REPLACED + "*"), *folder.glob(_PARTIAL + "*")):
-        _delete(path)
+        delete(path)
 
 
 def sync(path: Path) -> None:
@@ -69,7 +75,7 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif path.exists():

@@ -13,10 +13,10 @@ from ..errors import UserError
 from ..recipe import RUN_HEADER, anchored, is_run_config
 from ..settings import Settings
 from . import checkpoints
-from .files import atomic
+from .files import atomic, standing
 from .trackers import check_installed
 
-_LOCK = ".lock"
+LOCK = ".lock"
 _OURS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html", "final")
 _FIXED = {
     "the saved weights belong to it": ("model", "lora_r", "lora_alpha", "lora_target_modules"),
@@ -40,14 +40,14 @@ def check_folder(settings: Settings, resume: bool) -> list[str]:
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise UserError(f"`output_dir` is {folder}, but {existing} is not a folder that can be written to.")
-    if (folder / _LOCK).exists():
+    if (folder / LOCK).exists():
         lock(folder).release()
     return check_contents(folder, settings, resume)
 
 
 def check_contents(folder: Path, settings: Settings, resume: bool) -> list[str]:
     saved = list(checkpoints.by_step(folder).values())
-    if not (taken := [path.name for path in (*(folder / name for name in _OURS), *saved) if path.exists()]):
+    if not (taken := [*sorted(standing(folder).keys() & _OURS), *(path.name for path in saved)]):
         return []
     ours = is_run_config(folder / "config.yaml")
     if not (ours or any((path / checkpoints.MANIFEST).exists() for path in saved)):
@@ -115,7 +115,7 @@ def fresh_folder() -> Path:
 
 def lock(folder: Path) -> BaseFileLock:
     """The system drops this lock when the process ends, however it ends."""
-    held = FileLock(folder / _LOCK, thread_local=False)
+    held = FileLock(folder / LOCK, thread_local=False)
     try:
         held.acquire(timeout=0.3)  # `check_folder` in another process holds it for an instant
     except Timeout:

@@ -14,7 +14,7 @@ from . import checkpoints, files, logs
 from .checkpoints import Checkpoint, ModelWriter
 from .diagnosis import Finding, Watch
 from .display import Progress, show_messages
-from .folder import check_contents, check_folder, fresh_folder, lock, resolved, write_config
+from .folder import LOCK, check_contents, check_folder, fresh_folder, lock, resolved, write_config
 from .report import write_report
 from .trackers import tracking
 
@@ -24,11 +24,15 @@ REPORT_SECONDS, REPORT_SHARE = 10, 0.01  # the least time between refreshes, and
 
 
 class Run:
-    """A context manager, for the main process only. Inside it the folder is locked, and `folder` is its path."""
+    """A context manager, for the main process only. Inside it the folder is locked, and `folder` is its path.
+
+    Until `begin`, an existing folder is only read, so a resume that is refused leaves it as it was.
+    """
 
     def __init__(self, settings: Settings, resume: bool = False, accelerator: Any = None) -> None:
         self._settings, self._resume, self._accelerator = settings, resume, accelerator
         self._evaluations: dict[int, float] = {}
+        self._unreported = False
 
     def __enter__(self) -> Self:
         settings = self._settings
@@ -38,25 +42,11 @@ class Run:
             self.folder = Path(settings.output_dir).expanduser() if settings.output_dir else fresh_folder()
             self._root = root = self.folder.resolve()  # a reward function may change the working folder
             root.mkdir(parents=True, exist_ok=True)
+            self._keep_lock = (root / LOCK).exists()  # a copied folder may have none
             stack.callback(lock(root).release)
-            files.recover(root)
-            changes = check_contents(self.folder, settings, self._resume)
-            self._start = checkpoints.newest_whole(root)
-            last = checkpoints.read_record(self._start)["step"] if self._start else -1
-            self._step, self._values = max(last, 0), resolved(settings, root)
-            if settings.report_to:  # before the folder counts as a run, since a tracker can refuse to start
-                stack.enter_context(tracking(self._accelerator, root, self._values, last + 1))
-            write_config(root, self._values)
-            for name in (logs.METRICS, logs.SAMPLES):
-                logs.cut(root / name, last)
-            self._watch = Watch(self._values)
-            for line in logs.read(root / logs.METRICS):
-                self._remember(line)
-            logger.info(f"Resuming {self.folder} after step {last}." if self._start else f"Run folder: {self.folder}")
-            for change in changes:
-                logger.warning(f"{change}.")
-            self._progress = stack.enter_context(Progress(self._step, settings.max_steps))
-            self._report_due, self._unreported = time.monotonic() + REPORT_SECONDS, False
+            stack.callback(lambda: None if self._keep_lock else files.delete(root / LOCK))
+            self._changes = check_contents(self.folder, settings, self._resume)
+            self._start, self._damaged = checkpoints.newest_whole(root)
             self._stack = stack.pop_all()
         return self
 
@@ -66,8 +56,33 @@ class Run:
                 self._report()
 
     def restore(self) -> Checkpoint | None:
-        """The newest whole checkpoint, to which the logs have been cut back."""
+        """The newest whole checkpoint. Call it before `begin`."""
         return checkpoints.read(self._start) if self._start else None
+
+    def begin(self) -> None:
+        """Records the settings, and cuts the folder back to the newest whole checkpoint."""
+        settings, root = self._settings, self._root
+        last = checkpoints.read_record(self._start)["step"] if self._start else -1
+        self._step, self._values = max(last, 0), resolved(settings, root)
+        with files.writing_to(self.folder):
+            if settings.report_to:  # first, since a tracker can refuse to start
+                self._stack.enter_context(tracking(self._accelerator, root, self._values, last + 1))
+            self._keep_lock = True
+            for bad, fault in self._damaged.items():
+                aside = bad.rename(root / f"damaged-{bad.name}-{time.time_ns() // 10**6}")
+                logger.warning(f"{bad} is damaged: {fault}. It is kept as {aside.name}, and checkpoint-{last} is used.")
+            files.recover(root)
+            write_config(root, self._values)
+            for name in (logs.METRICS, logs.SAMPLES):
+                logs.cut(root / name, last)
+        self._watch = Watch(self._values)
+        for line in logs.read(root / logs.METRICS):
+            self._remember(line)
+        logger.info(f"Resuming {self.folder} after step {last}." if self._start else f"Run folder: {self.folder}")
+        for change in self._changes:
+            logger.warning(f"{change}.")
+        self._progress = self._stack.enter_context(Progress(self._step, settings.max_steps))
+        self._report_due = time.monotonic() + REPORT_SECONDS
 
     def log(
         self, step: int, metrics: Metrics, groups: Sequence[Group] = (), advantages: Sequence[Sequence[float]] = ()
@@ -89,6 +104,9 @@ class Run:
             logger.warning(finding.message)
         if time.monotonic() >= self._report_due:
             self._report()
+
+    def has_evaluation(self, step: int) -> bool:
+        return any(map(logs.is_evaluation, logs.read(self._root / logs.METRICS, lambda logged: logged == step)))
 
     def is_best(self, step: int) -> bool:
         """Whether this step's evaluation beats all before it."""

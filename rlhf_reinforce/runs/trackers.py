@@ -28,7 +28,8 @@ def tracking(accelerator: Any, folder: Path, settings: dict[str, Any], first_ste
         "wandb": {"name": name, "group": folder.name, "dir": str(folder)},
         "trackio": {"name": name, "group": folder.name},
     }
-    accelerator.log_with = list(dict.fromkeys(settings["report_to"]))
+    # TensorBoard starts last: by starting it forgets steps, and another may yet refuse.
+    accelerator.log_with = [name for name in reversed(options) if name in settings["report_to"]]
     accelerator.project_configuration.logging_dir = str(folder / "tensorboard")
     scalars = {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
     try:
