@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
@@ -40,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 fields.pop("adapter", None)
             changes = {name: _value(name, arguments.pop(name), field) for name, field in fields.items()}
             arguments["config"] = load_recipe(arguments.pop("recipe"), kind, **changes)
-        getattr(import_module(".commands", __package__), command.replace("-", "_") + "_command")(**arguments)
+        from . import commands
+
+        getattr(commands, command.replace("-", "_") + "_command")(**arguments)
     except UserError as error:
         from .runs import printable
 

@@ -1,7 +1,7 @@
 """Builds what a trainer works with. Whatever can be refused is checked before the model loads."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from .engine.loading import load_model, make_trainable, model_config
 from .engine.policy import Policy
 from .engine.selfcheck import Sample, choose_sampler
 from .errors import UserError
+from .reward_model import RewardModel
 from .rewards import RewardSet
 from .runs.checkpoints import result
 from .runs.folder import check_held_out
@@ -71,7 +72,7 @@ def assemble(
     rows, eval_rows = load_data(config, dataset, eval_dataset)
     tokenizer = load_tokenizer(config, tokenizer)
     rewards, eval_rewards = (
-        specs and RewardSet(specs if isinstance(specs, list | tuple) else [specs], tokenizer, str(world.device))
+        specs and RewardSet(specs, tokenizer, partial(RewardModel, device=world.device))
         for specs in (rewards, eval_rewards or config.eval_rewards)
     )
     config = config.replace(rewards=rewards.specs, eval_rewards=eval_rewards.specs if eval_rewards else [])

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 from rlhf_reinforce import UserError
+from rlhf_reinforce.reward_model import RewardModel
 from rlhf_reinforce.rewards import RewardSet, TrainerState, extracted_answer, length_reward, math_reward
 from rlhf_reinforce.rollouts import Completion, Prompt
 
@@ -28,7 +29,7 @@ def completion(text, finished=True, tokenizer=TOKENIZER):
 def scores(specs, texts, prompt="q", tokenizer=TOKENIZER, **columns):
     group = [completion(text, tokenizer=tokenizer) if isinstance(text, str) else text for text in texts]
     prompts = [Prompt(tokenizer.encode(prompt), CHAT, columns)]
-    return RewardSet(specs, tokenizer).score(prompts, [group], TrainerState())[0][0]
+    return RewardSet(specs, tokenizer, RewardModel).score(prompts, [group], TrainerState())[0][0]
 
 
 def totals(*args, **kwargs):
@@ -202,7 +203,7 @@ def test_a_scripts_own_function_is_not_recorded_as_importable(monkeypatch):
 )
 def test_a_bad_spec_gets_a_message(spec, message):
     with pytest.raises(UserError, match=message):
-        RewardSet(spec, TOKENIZER)
+        RewardSet(spec, TOKENIZER, RewardModel)
 
 
 def test_a_classifier_is_a_spec_by_folder_or_loaded():
@@ -214,7 +215,7 @@ def test_a_classifier_is_a_spec_by_folder_or_loaded():
     first, second = (score.parts for score in scores(specs, ["a", "bc"]))
     assert first["judge"] == pytest.approx(first["judge_2"], abs=0.05)
     assert first["judge"] != second["judge"]
-    assert yaml.safe_load(yaml.safe_dump(RewardSet(specs, TOKENIZER).specs))[0] == specs[0]
+    assert yaml.safe_load(yaml.safe_dump(RewardSet(specs, TOKENIZER, RewardModel).specs))[0] == specs[0]
 
 
 def test_check_finds_missing_and_colliding_columns_without_a_call():

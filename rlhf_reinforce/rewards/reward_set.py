@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 import threading
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
@@ -40,11 +40,13 @@ class Rows(Protocol):
 
 
 class RewardSet:
-    def __init__(self, specs: Any, tokenizer: Any, device: Any = "cpu") -> None:
+    """`reward_model` builds a `use: model` reward from its options."""
+
+    def __init__(self, specs: Any, tokenizer: Any, reward_model: Callable[..., Any] | None = None) -> None:
         self._rewards: list[Reward] = []
         self.names: list[str] = []
         for spec in specs if isinstance(specs, list | tuple) else [specs]:
-            reward = load(spec, device)
+            reward = load(spec, reward_model)
             names = (f"{reward.name}_{n}" if n > 1 else reward.name for n in count(1))
             self.names.append(next(name for name in names if name not in self.names))
             self._rewards.append(replace(reward, name=self.names[-1]))

@@ -50,7 +50,7 @@ class Reward:
         return [name for name in available if (takes_all or name in named) and name not in self.options]
 
 
-def load(spec: Any, device: Any) -> Reward:
+def load(spec: Any, reward_model: Callable[..., Any] | None) -> Reward:
     given = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
     if "use" not in given:
         raise UserError(f"The reward {given} needs a `use` key, as in `{{use: math, weight: 0.5}}`.")
@@ -61,13 +61,7 @@ def load(spec: Any, device: Any) -> Reward:
         use, options = "model", {"model": use, **options}
     label = use if isinstance(use, str) else _name(use)
     weight = _converted(given.get("weight", 1.0), float, "weight", label)
-    function: Any
-    if use == "model":
-        from .model import RewardModel
-
-        function = partial(RewardModel, device=device)
-    else:
-        function = _find(use) if isinstance(use, str) else use
+    function: Any = reward_model if use == "model" else _find(use) if isinstance(use, str) else use
     if not callable(function):
         raise UserError(f"The reward {use!r} is not a function, or the name of one.")
     while _is_built_in(getattr(function, "func", None)) and not function.args:

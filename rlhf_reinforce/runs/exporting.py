@@ -66,12 +66,8 @@ def _merged(adapter: Path, base: str | None, marks: dict[str, int]) -> Any:
         raise UserError(f"The run's base model `{base}` is needed, and does not load: {error}") from None
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     adapted = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-    roundings = [
-        (),
-        (torch.bfloat16,),
-        (torch.float16,),
-        (torch.float16, torch.bfloat16),
-    ]  # as the run may have held it
+    # As the run may have held it.
+    roundings = [(), (torch.bfloat16,), (torch.float16,), (torch.float16, torch.bfloat16)]
     stored = {mark for dtypes in roundings for mark in base_marks(adapted, *dtypes).values()}
     if not stored.issuperset(marks.values()):
         raise UserError(
