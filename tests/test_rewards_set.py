@@ -153,6 +153,14 @@ def test_a_crash_keeps_its_traceback():
         assert "1 / 0" in "".join(traceback.format_tb(crash.tb))
 
 
+def test_a_reward_that_takes_a_chat_for_text_is_told_where_the_text_is():
+    def shouts(completions):
+        return [float(text.isupper()) for text in completions]
+
+    with pytest.raises(AttributeError, match=r'completion\[0\]\["content"\]'):
+        scores([shouts], ["a"])
+
+
 def test_files_modules_partials_and_classes_load_again_from_their_specs():
     Path("reward_neighbour.py").write_text("def one(completions): return [1] * len(completions)")
     Path("mine.py").write_text(

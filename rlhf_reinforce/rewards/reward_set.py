@@ -106,7 +106,12 @@ class RewardSet:
         results = []
         for reward in self._rewards:
             arguments = {name: argument(name, reward) for name in reward.select([*ARGUMENTS, *columns])}
-            results.append(reward.function(**arguments, **reward.options))
+            try:
+                results.append(reward.function(**arguments, **reward.options))
+            except (AttributeError, TypeError) as error:
+                if "list" in str(error) and not isinstance(prompts[0].content, str):
+                    error.add_note('The prompts are chats, so the text of a completion is `completion[0]["content"]`.')
+                raise
         values = [checked(result, name, lengths) for result, name in zip(_awaited(results), self.names, strict=True)]
         extras = {name: listed(each, len(pairs), f"`log_extra({name!r})`") for name, each in extras.items()}
         weights = [reward.weight for reward in self._rewards]
