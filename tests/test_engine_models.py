@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from rlhf_reinforce.errors import UserError
 
@@ -80,6 +81,32 @@ def test_bfloat16_takes_the_same_path_and_stays_near(kind):
     assert trainer.parts.path.partition(",")[0] == ("fast" if kind in FAST else "general")
     assert metrics["sampler_gap"] < 0.1
     assert metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("lora_r", [0, 16])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_the_llama_family_is_sampled_without_its_own_mlp_and_matches_the_reference(kind, lora_r, monkeypatch):
+    model = tiny_model(kind, **MODELS[kind], attention_bias=True, mlp_bias=True, rms_norm_eps=0.01)
+    for weight in model.parameters():
+        if weight.ndim == 1:  # norms start at 1 and biases at 0, which would hide them
+            weight.data += 0.3 * torch.randn_like(weight)
+    trainer = make_trainer(model, lora_r=lora_r, learning_rate=0.5, max_completion_length=20)
+    check_step(trainer, "fast")
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", None)
+    assert len(trainer.evaluate().groups) > 1
+
+
+@pytest.mark.parametrize("change", ["hook", "forward", "activation", "dora"])
+def test_a_llama_that_is_not_stock_runs_its_own_modules(change):
+    model = tiny_model(hidden_act="gelu" if change == "activation" else "silu")
+    mlp = model.model.layers[1].mlp
+    if change == "hook":
+        mlp.register_forward_hook(lambda _, args, out: 2 * out)
+    elif change == "forward":
+        mlp.act_fn.forward = torch.tanh
+    elif change == "dora":
+        model = get_peft_model(model, LoraConfig(target_modules=["up_proj"], use_dora=True))
+    check_step(make_trainer(model), "fast")
 
 
 def test_logits_far_beyond_the_cap_match_the_models_own():

@@ -55,7 +55,7 @@ def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _W
     return None if local_size is None else _Window(local_size)
 
 
-def _attention(
+def attention(
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -76,7 +76,7 @@ def _attention(
     return attend(module, q, k, v, rule), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(IMPLEMENTATION, attention)
 AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 

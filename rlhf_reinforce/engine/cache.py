@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .attention import Rule
 
@@ -53,7 +52,9 @@ class PagedAttention:
     """
 
     def __init__(self, cache: Cache, table: Tensor, positions: Tensor) -> None:
-        self.cache, self.table, self.positions = cache, table, positions  # [rows, pages] and [rows]
+        self.cache, self.positions = cache, positions  # [rows]
+        self.span = (int(positions.max()) // 16 + 1) * 16  # whole vectors, for the softmax
+        self.table = table[:, : -(-self.span // PAGE)]  # [rows, pages]
         self.page, self.offset = table.gather(1, positions[:, None] // PAGE)[:, 0], positions % PAGE
         self.plans: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
 
@@ -65,7 +66,8 @@ class PagedAttention:
             self.plans[kind] = self._plan(heads, k.shape[1], size, rule, q.dtype)
         key_rows, key_starts, value_rows, value_starts, mask = self.plans[kind]
         per_page = q.expand(-1, -1, self.table.shape[1], -1).reshape(-1)
-        scores = _weighted_sums(keys.view(-1, PAGE), key_rows, key_starts, per_page).view(rows, heads, -1)
+        scores = _weighted_sums(keys.view(-1, PAGE), key_rows, key_starts, per_page)
+        scores = scores.view(rows, heads, -1)[..., : self.span]
         if rule.cap is None:
             scores = torch.add(mask, scores, alpha=rule.scale)
         else:
@@ -78,14 +80,17 @@ class PagedAttention:
         def count(end: int, step: int = 1) -> Tensor:
             return torch.arange(0, end, step, dtype=torch.int32, device=self.table.device)
 
-        span = self.table.shape[1] * PAGE
+        span = self.span
+        hidden = rule.hides(self.positions[:, None, None] - count(self.table.shape[1] * PAGE))  # [rows, 1, tokens]
+        # What is hidden is read from the scratch page, which stays in the processor's cache.
+        pages = self.table.int()[:, None].masked_fill(hidden.unflatten(-1, (-1, PAGE)).all(-1), 0)
         # For each row, query head and page, the [size, PAGE] or [PAGE, size] tile that it reads.
-        tiles = (self.table.int()[:, None] * key_heads + (count(heads) // (heads // key_heads))[:, None]).view(-1, 1)
-        key_rows, value_rows = (tiles * size + count(size)).view(-1), (tiles * PAGE + count(PAGE)).view(-1)
-        hidden = rule.hides(self.positions[:, None, None] - count(span))
+        tiles = (pages * key_heads + (count(heads) // (heads // key_heads))[:, None])[..., None]
+        key_rows, hidden = (tiles * size + count(size)).view(-1), hidden[..., :span]
+        value_rows = ((tiles * PAGE + count(PAGE)).flatten(2)[..., :span] * ~hidden).view(-1)
         mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return key_rows, count(len(key_rows), size), value_rows, count(len(value_rows), span), mask
 
 
 def _weighted_sums(table: Tensor, rows: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
-    return F.embedding_bag(rows, table, starts, mode="sum", per_sample_weights=weights)
+    return torch.embedding_bag(table, rows, starts, per_sample_weights=weights)[0]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..rollouts import Completion
-from .cache import PAGE, Cache, PagedAttention
+from .cache import Cache, PagedAttention
 from .draw import Limits, Seed, draw, random_numbers
 from .policy import Policy
 
@@ -47,22 +47,20 @@ class Decoder:
         )
         self.live = 0
 
-    def add(self, tables: list[list[int]], starts: list[int], seeds: Sequence[Seed], logits: Tensor) -> None:
-        """Begins a row for each seed, and draws its first token from the prompt's last `logits`."""
+    def add(self, tables: list[list[int]], starts: list[int], seeds: Sequence[Seed], hidden: Tensor) -> None:
+        """Begins a row for each seed, and draws its first token from the prompt's last `hidden` state."""
         rows = self.rows.part(self.live, self.live + len(seeds))
         for field in rows:
             field.zero_()
         rows.table.copy_(torch.tensor([table + [0] * (rows.table.shape[1] - len(table)) for table in tables]))
         rows.start.copy_(torch.tensor(starts))
         rows.numbers.copy_(random_numbers(seeds, self.limits.length))
-        self._emit(rows, logits)
+        self._draw(rows, hidden)
         self.live += len(seeds)
 
     def advance(self) -> None:
         """Adds a token to each live row."""
-        rows = self.rows.part(0, self.live)
-        pages = (int((rows.start + rows.length).max()) - 1) // PAGE + 1
-        self._step(rows._replace(table=rows.table[:, :pages]))
+        self._step(self.rows.part(0, self.live))
 
     def retire(self) -> list[tuple[int, int | None, Completion]]:
         """Takes the finished rows out: each one's place, the row that moved there if any, and its completion."""
@@ -86,9 +84,12 @@ class Decoder:
         positions = rows.start[:, None] + last
         attend = PagedAttention(self.cache, rows.table, positions[:, 0])
         hidden = self.policy.fast_states(rows.tokens.gather(1, last), positions, attend)
-        size = self.policy.head.chunk_tokens(hidden.device)
-        for start in range(0, len(hidden), size):
-            logits = self.policy.head.logits(hidden[start : start + size, 0], self.limits.temperature)
+        self._draw(rows, hidden[:, 0])
+
+    def _draw(self, rows: Rows, hidden: Tensor) -> None:
+        head = self.policy.head
+        for start in range(0, len(hidden), size := head.chunk_tokens(hidden.device)):
+            logits = head.logits(hidden[start : start + size], self.limits.temperature)
             self._emit(rows.part(start, start + size), logits)
 
     def _emit(self, rows: Rows, logits: Tensor) -> None:

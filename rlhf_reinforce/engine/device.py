@@ -1,6 +1,8 @@
 """What the processor is good at, and how much fits on it."""
 
+import ctypes
 import math
+import platform
 from typing import Any
 
 import psutil
@@ -32,6 +34,14 @@ def free_memory(device: torch.device) -> int:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     return psutil.virtual_memory().available
+
+
+def keep_freed_memory() -> None:
+    """Left alone, glibc hands each pass's memory back, and faulting it in again takes a fifth of an update."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that it would reach unaided
 
 
 def best_batch_tokens(device: torch.device) -> int:

@@ -109,19 +109,19 @@ class _Known(torch.autograd.Function):
 
 
 @torch.no_grad()
-def find_head(layer: Any, logits: Callable[[], Tensor]) -> Head:
-    """Measures what the model does to its head's output, by making the head return known values."""
-    like = logits()
-    vocab = like.shape[-1]
+def find_head(layer: Any, logits: Callable[[], Tensor], like: Tensor) -> Head:
+    """Measures what the model does to its head's output, by making the head return known values.
 
-    def response(values: Tensor) -> Tensor:
-        with patched({layer: lambda hidden: values.expand(*hidden.shape[:-1], vocab).clone()}):
-            return logits()[0, -1].float()
-
+    `logits` runs the model on three tokens, and `like` is what it gave.
+    """
+    vocab, tiny, huge = like.shape[-1], 2.0**-20, 2.0**40
     if layer is not None and len(layer.weight) == vocab:
-        scale, far = (float(response(torch.tensor(x, device=like.device))[0]) / x for x in (2.0**-20, 2.0**40))
-        head = Head(layer, vocab, scale, None if far > scale / 2 else far * 2.0**40)
         ramp = torch.linspace(-100, 100, vocab, device=like.device)
-        if scale > 0 and torch.allclose(head.finish(ramp), response(ramp), rtol=1e-5, atol=1e-5):
+        values = torch.stack([torch.full_like(ramp, tiny), torch.full_like(ramp, huge), ramp])
+        with patched({layer: lambda _: values[None].clone()}):
+            near, far, response = logits()[0].float()
+        scale, limit = float(near[0]) / tiny, float(far[0])
+        head = Head(layer, vocab, scale, None if limit > scale * huge / 2 else limit)
+        if scale > 0 and torch.allclose(head.finish(ramp), response, rtol=1e-5, atol=1e-5):
             return head
     return Head(nn.Identity(), vocab)

@@ -83,14 +83,14 @@ def find_linears(module: Any, dtype: torch.dtype) -> Iterator[Linear]:
             yield from find_linears(child, dtype)
 
 
-def find_siblings(linears: list[Linear], run: Callable[[], Any]) -> list[list[Linear]]:
-    """Groups the layers that `run` calls one after another on the same input, as q, k and v."""
+def find_siblings(linears: list[Linear], run: Callable[[], Any]) -> tuple[list[list[Linear]], Any]:
+    """Groups the layers that `run` calls one after another on the same input, as q, k and v. Also gives its result."""
     calls: list[tuple[Linear, Tensor]] = []
     with ExitStack() as hooks:
         for linear in linears:
             note = lambda _, args, linear=linear: calls.append((linear, args[0]))  # noqa: E731
             hooks.enter_context(linear.module.register_forward_pre_hook(note))
-        run()
+        result = run()
     groups: list[list[Linear]] = []
     seen, previous = set(), None
     for linear, x in calls:
@@ -102,31 +102,37 @@ def find_siblings(linears: list[Linear], run: Callable[[], Any]) -> list[list[Li
             groups.append([linear])
         seen.add(linear)
         previous = x
-    return groups
+    return groups, result
 
 
 @torch.no_grad()
-def fuse(siblings: list[Linear], kept: dict[Any, Tensor] | None = None) -> Forwards:
-    """One merged product for all the siblings. The first to be called computes it, and the rest take their part.
+def merge(siblings: list[Linear], kept: dict[Any, Tensor] | None = None) -> Callable[[Tensor], Tensor]:
+    """One product for all the siblings, adapters included, which gives their outputs side by side.
 
     With `kept`, the merged tensors stay there and are overwritten next time, since a CUDA graph holds their addresses.
     """
     weights = [linear.merged() for linear in siblings]
     biases = [bias for linear in siblings if (bias := linear.bias) is not None]
     weight = prepack(torch.cat(weights) if len(weights) > 1 else weights[0])
-    bias, sizes, dtype = torch.cat(biases) if biases else None, [len(part) for part in weights], siblings[0].dtype
+    bias, dtype = torch.cat(biases) if biases else None, siblings[0].dtype
     if kept is not None and weight.data_ptr() != siblings[0].weight.data_ptr():  # never the model's own weight
         weight = kept.setdefault((siblings[0], "weight"), weight).copy_(weight)
     if kept is not None and bias is not None:
         bias = kept.setdefault((siblings[0], "bias"), bias).copy_(bias)
+    return lambda x: product(x if x.dtype == dtype else x.to(dtype), weight, bias)
+
+
+def fuse(siblings: list[Linear], kept: dict[Any, Tensor] | None = None) -> Forwards:
+    """The first of the siblings to be called computes their merged product, and the rest take their part."""
+    merged, sizes = merge(siblings, kept), [len(linear.weight) for linear in siblings]
     if len(siblings) == 1:
-        return {siblings[0].module: lambda x: product(x if x.dtype == dtype else x.to(dtype), weight, bias)}
+        return {siblings[0].module: merged}
     held: list[Any] = [None, None]  # the last input, and its outputs
 
     def part(index: int) -> Callable[[Tensor], Tensor]:
         def forward(x: Tensor) -> Tensor:
             if index == 0 or held[0] is not x:
-                held[:] = x, product(x if x.dtype == dtype else x.to(dtype), weight, bias).split_with_sizes(sizes, -1)
+                held[:] = x, merged(x).split_with_sizes(sizes, -1)
             out = held[1][index]
             if index == len(sizes) - 1:
                 held[:] = None, None

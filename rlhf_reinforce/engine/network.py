@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import IMPLEMENTATION, Attend, PackedAttention
-from .device import best_batch_tokens, free_memory
+from .device import best_batch_tokens, free_memory, keep_freed_memory
 from .linear import Forwards, find_linears, patched
 from .packing import Family, Pack, micro_batches, pack, padded_batches
 
@@ -27,6 +27,8 @@ class Network(ABC):
         self.model, self.dtype = model, dtype
         self.base = model.get_base_model() if isinstance(model, PeftModel) else model
         self.device: torch.device = self.base.device
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.weights: dict[str, nn.Parameter] = {n: w for n, w in model.named_parameters() if w.requires_grad}
         self.linears = list(find_linears(self.base, dtype))
         self.fast = False  # until the self-check has passed
@@ -53,7 +55,7 @@ class Network(ABC):
 
     def has_room_to_update(self, longest: int) -> bool:
         """Whether the memory that is free now holds an update, on sequences of up to `longest` tokens."""
-        tokens = max(longest * 3 // 2, self._asked or min(self._fits, best_batch_tokens(self.device)))
+        tokens = max(longest, self._budget(longest))
         return free_memory(self.device) > self._optimizer_bytes + tokens * self._per_token * 9 // 8
 
     def train_with(self, forwards: Forwards) -> None:
@@ -99,10 +101,12 @@ class Network(ABC):
 
     def micro_batches(self, families: Sequence[Family]) -> list[list[Family]]:
         """Splits families, in order, into what one forward pass can take."""
-        # Left to us, a batch grows rather than compute a long prompt again for each of its completions.
-        longest = max((len(family.prompt) for family in families), default=0)
-        budget = self._asked or min(self._fits, max(best_batch_tokens(self.device), longest * 3 // 2))
+        budget = self._budget(max((len(family.prompt) for family in families), default=0))
         return micro_batches(families, budget) if self.fast else padded_batches(families, budget)
+
+    def _budget(self, prompt: int) -> int:
+        """Left to us, a batch grows rather than compute a long prompt again for each of its completions."""
+        return self._asked or min(self._fits, max(best_batch_tokens(self.device), prompt * 3 // 2))
 
     def pack(self, families: Sequence[Family]) -> Pack:
         return pack(families, rounded=self.device.type == "cpu")

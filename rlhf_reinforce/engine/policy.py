@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .head import find_head
 from .linear import find_siblings, fuse, patched
+from .llama import is_llama, lean_forwards
 from .network import Network
 from .packing import Family
 
@@ -20,11 +21,11 @@ class Policy(Network):
         self, model: Any, dtype: torch.dtype, checkpointing: bool = False, batch_tokens: int | None = None
     ) -> None:
         super().__init__(model, dtype, checkpointing, batch_tokens)
-        probe = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        probe = torch.zeros(1, 3, dtype=torch.long, device=self.device)
         with torch.no_grad(), self.precision():
             run = partial(self.base, input_ids=probe, attention_mask=probe + 1, use_cache=False)
-            self.head = find_head(self.base.get_output_embeddings(), lambda: run().logits)
-            self._siblings = find_siblings(self.linears, run)
+            self._siblings, output = find_siblings(self.linears, run)
+            self.head = find_head(self.base.get_output_embeddings(), lambda: run().logits, output.logits)
 
     def width(self) -> int:
         """Of the states that `hidden` returns."""
@@ -34,11 +35,17 @@ class Policy(Network):
     @contextmanager
     def sampling(self, kept: dict[Any, Tensor] | None = None) -> Iterator[None]:
         """The context for a sampler. Adapters are merged into a second copy of the weights, if there is room."""
-        forwards = self._unmerged()
-        if kept or self.has_room_for_a_copy():
-            for siblings in self._siblings:
+        forwards, linears = self._unmerged(), {linear.module: linear for linear in self.linears}
+        merges = bool(kept) or self.has_room_for_a_copy()
+        # Weights are kept for CUDA graphs, and there the compiler fuses the model's own layers.
+        lean = merges and kept is None and self.fast and is_llama(self.base, linears)
+        if lean:
+            forwards |= lean_forwards(self.base, linears)
+        for siblings in self._siblings if merges else ():
+            if not lean or siblings[0].module is self.head.layer:
                 forwards |= fuse(siblings, kept)
-        with torch.no_grad(), self.running(forwards):
+        # Other models may store tensors for later calls, and training could not use those made in inference mode.
+        with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):
             yield
 
     def hidden(self, families: Sequence[Family]) -> Tensor:

@@ -52,7 +52,7 @@ class Sampler:
     def _pages_that_fit(self) -> int:
         budget = free_memory(self.policy.device) // 2
         if self.policy.device.type == "cpu":  # a larger cache takes longer to read than the weights do
-            budget = min(budget, max(2**29, 2 * self.policy.size))
+            budget = min(budget, max(2**30, 2 * self.policy.size))
         return budget // page_bytes(self.shapes, self.policy.dtype)
 
     def _jobs(self, request: Request, limits: Limits, room: int) -> list[_Job]:
@@ -79,6 +79,7 @@ class Sampler:
         while waiting or owners:
             # Prompts are admitted several at a time, since a pass for a single one wastes the processor.
             if admitted := self._admit(waiting, decoder, least=max(1, len(owners) // 8)):
+                admitted.sort(key=lambda job: job.request.prompt)  # so that like starts meet in one pass
                 self._prefill(admitted, decoder)
                 owners += [(job, member) for job in admitted for member in range(len(job.tables))]
             else:
@@ -115,14 +116,12 @@ class Sampler:
         queue = iter(jobs)
         for families in self.policy.micro_batches([Family(job.request.prompt, [[0]]) for job in jobs]):
             batch = [next(queue) for _ in families]
-            logits = self.policy.head.logits(
-                self._cache_prompts(batch, families, decoder.cache), decoder.limits.temperature
-            )
+            hidden = self._cache_prompts(batch, families, decoder.cache)
             decoder.add(
                 tables=[table for job in batch for table in job.tables],
                 starts=[len(job.request.prompt) for job in batch for _ in job.tables],
                 seeds=[seed for job in batch for seed in job.request.seeds],
-                logits=logits[[index for index, job in enumerate(batch) for _ in job.tables]],
+                hidden=hidden[[index for index, job in enumerate(batch) for _ in job.tables]],
             )
 
     def _cache_prompts(self, jobs: list[_Job], families: list[Family], cache: Cache) -> Tensor:
