@@ -1,7 +1,8 @@
 """Policy-gradient fine-tuning of Hugging Face causal language models."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from .importing import load
 
 if TYPE_CHECKING:
     from .config import Config
@@ -19,5 +20,5 @@ _HOMES |= {"RewardConfig": "reward_config", "RewardTrainer": "reward_trainer"}
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `--help` and a mistyped setting should not wait for.
     if name in _HOMES:
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return getattr(load(_HOMES[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,10 +3,11 @@
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import runs
 from .config import Config
+from .importing import load
 from .reward_config import RewardConfig
 from .rollouts import Group, Metrics
 from .settings import Settings
@@ -35,9 +36,13 @@ def train_command(config: Config, resume: bool) -> None:
 
 
 def check_command(config: Config) -> None:
-    from .rewards import extracted_answer
+    from .rewards import CHECKED_ANSWERS, extracted_answer
 
     trainer = _trainer(config)
+    parts = trainer.parts
+    for rewards, prompts in ((parts.rewards, parts.prompts), (parts.eval_rewards, parts.eval_prompts)):
+        if prompts and len(prompts) > CHECKED_ANSWERS:
+            rewards.check(prompts.rows, most=len(prompts))
     step, config = trainer.step(), trainer.config
     group, metrics = max(step.groups, key=lambda group: group.varies), step.metrics
     _say(
@@ -87,12 +92,7 @@ def eval_command(config: Config, adapter: str | None = None) -> None:
 def train_reward_command(config: RewardConfig, resume: bool = False) -> None:
     if not resume:  # what a resume may change depends on the number of steps, and so on the data
         _check_folder(config, resume)
-    from transformers.utils.logging import disable_progress_bar
-
-    from .reward_trainer import RewardTrainer
-
-    disable_progress_bar()
-    folder, _, found = RewardTrainer(config=config).train(resume)
+    folder, _, found = _imported("reward_trainer").RewardTrainer(config=config).train(resume)
     if found:
         _say(
             f"\nAccuracy on {found['eval_pairs']:,} held-out pairs:",
@@ -120,12 +120,15 @@ def _check_folder(settings: Settings, resume: bool) -> None:
 
 
 def _trainer(config: Config) -> "Trainer":
+    return _imported("trainer").Trainer(config=config)
+
+
+def _imported(name: str) -> Any:
+    module = load(name)
     from transformers.utils.logging import disable_progress_bar
 
-    from .trainer import Trainer
-
     disable_progress_bar()
-    return Trainer(config=config)
+    return module
 
 
 def _table(columns: dict[str, Metrics]) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from transformers import AutoModelForSequenceClassification
 
 from .data import load_tokenizer
 from .data.exchanges import Exchanges
+from .data.order import row_at
 from .data.pairs import Pair, encode_pairs, prompt_column, read_pairs
 from .engine.classifier import Classifier, Ids
 from .engine.loading import load_model, make_trainable, model_config
@@ -108,8 +109,8 @@ class RewardTrainer(Loop):
 
     def draw(self, position: int) -> list[Pair]:
         """A step's pairs, from `position` on in an endless series of shuffled epochs."""
-        places = (divmod(position + offset, len(self.pairs)) for offset in range(self.config.pairs_per_step))
-        return [self.pairs[_order(self.config.seed, epoch, len(self.pairs))[place]] for epoch, place in places]
+        places = range(position, position + self.config.pairs_per_step)
+        return [self.pairs[row_at(place, len(self.pairs), self.config.seed)] for place in places]
 
     def save_model(self, folder: str | Path) -> None:
         """Writes a whole model, for `AutoModelForSequenceClassification`, and its tokenizer."""
@@ -176,11 +177,6 @@ class RewardTrainer(Loop):
             )
         self.optimizer.load(checkpoint.tensors)
         self.steps, self.position = checkpoint.step, checkpoint.state["position"]
-
-
-@lru_cache(1)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)
 
 
 def _wins(margins: Any) -> list[float]:

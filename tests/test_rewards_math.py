@@ -260,6 +260,7 @@ def test_other_spellings_of_the_gold_answer_count(answer, gold):
         ("The answer is (B).", "B"),
         ("The correct option is B.", "B"),
         ("Answer: (C) 14", "C"),
+        ("The answer is 14. The correct option is C.", 14),
         ('{"answer": "B"}', "B"),
         ('{"answer": true}', "True"),
         ("The answer is forty-two.", "４２"),

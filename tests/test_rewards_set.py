@@ -247,6 +247,15 @@ def test_check_reports_unreadable_gold_answers_with_their_rows(caplog):
     assert "line 4" in caplog.text
 
 
+def test_check_reads_an_even_sample_of_many_gold_answers_and_scoring_reports_the_rest(caplog):
+    rewards = RewardSet(["math"], TOKENIZER)
+    with pytest.raises(UserError, match=r"1 of 10 sampled .*\n.*line 91: ''"):
+        rewards.check(Table(answer=[1] * 90 + [""] * 10), most=10)
+    rewards.check(Table(answer=[1] * 99 + [""]), most=10)
+    assert totals(["math"], ["1"], answer="") == [None]
+    assert "cannot be read" in caplog.text
+
+
 def test_exact_match_length_and_format():
     texts = [" Paris\n", "<think>Rome</think><answer>Paris</answer>", "paris", "Paris or Rome"]
     assert totals(["exact_match"], texts, answer="Paris") == [1, 1, 0, 0]

@@ -22,29 +22,24 @@ def text_lines(path: Path) -> Iterator[str]:
 
 def read_json(path: Path) -> Rows:
     """One object per line, or one array of objects: both go by either extension."""
+    start = next((line.strip() for line in text_lines(path) if not line.isspace()), "")
+    whole = start.startswith("[") or start == "{"
     records: list[Any] = []
     lines: list[int] = []
-    for number, line in enumerate(text_lines(path), 1):
-        if not records and (line.lstrip().startswith("[") or line.strip() == "{"):
-            records, lines = [_parse("".join(text_lines(path)), path, 0)], []
-            break
-        if not line.isspace():
-            records.append(_parse(line.rstrip(), path, number - 1))
-            lines.append(number)
-    if len(records) == 1 and (array := _array_in(records[0])) is not None:
-        records, lines = array, []
-    return Rows.from_records(str(path), records, lines)
-
-
-def _parse(text: str, path: Path, lines_before: int) -> Any:
     try:
-        return from_json(text, cache_strings="keys")
+        for number, text in enumerate(["".join(text_lines(path))] if whole else text_lines(path), 1):
+            if not text.isspace():
+                lines.append(number)
+                records.append(from_json(text))
     except ValueError as error:
         reason, _, place = str(error).rpartition(" at line ")
-        line = lines_before + int(place.split()[0])
+        line = int(place.split()[0]) if whole else lines[-1]
         raise UserError(
             f"{path} line {line} is not valid JSON ({reason}). Give an object per line, or an array."
         ) from None
+    if len(records) == 1 and (array := _array_in(records[0])) is not None:
+        records, lines = array, []
+    return Rows.from_records(str(path), records, [] if whole else lines)
 
 
 def _array_in(document: Any) -> list[Any] | None:

@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 from pydantic_core import to_json
 
 from ..config import Config
 from ..errors import UserError
 from ..rollouts import Message, Prompt
 from .messages import content_text
+from .order import epoch_order, row_at
 from .rows import Rows
 from .splits import prompt_column
 
@@ -31,11 +31,10 @@ class Prompts:
         self.column = prompt_column(rows, config)
         self.dropped: dict[int, int] = {}  # the length of each row that was found too long
         self._reported = 0
-        self._shuffled: tuple[int, np.ndarray] | None = None
         self._text_is_chat = config.use_chat_template
         if self._text_is_chat is None:
             self._text_is_chat = bool(tokenizer.chat_template and (self.column != "prompt" or config.system_prompt))
-        for tried, index in enumerate(self._order(0)[:_SEARCHED].tolist()):
+        for tried, index in enumerate(epoch_order(config.seed, 0, len(rows))[:_SEARCHED].tolist()):
             if tried >= _CHECKED and len(self.dropped) < tried:
                 break
             self._prompt(index)
@@ -54,8 +53,7 @@ class Prompts:
         """The `count` prompts from `position` on, in an endless series of shuffled epochs, and the next position."""
         prompts: list[Prompt] = []
         while len(prompts) < count:
-            epoch, offset = divmod(position, len(self))
-            if prompt := self._prompt(int(self._order(epoch)[offset])):
+            if prompt := self._prompt(row_at(position, len(self), self.config.seed)):
                 prompts.append(prompt)
             position += 1
         if position >= len(self) or len(self.dropped) >= 2 * self._reported:  # a few notices, and the final count
@@ -79,11 +77,6 @@ class Prompts:
             for start in range(0, len(values), 10_000):
                 digest.update(to_json(values[start : start + 10_000], bytes_mode="hex", fallback=lambda _: None))
         return digest.hexdigest()[:16]
-
-    def _order(self, epoch: int) -> np.ndarray:
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            self._shuffled = epoch, np.random.default_rng([self.config.seed, epoch]).permutation(len(self))
-        return self._shuffled[1]
 
     def _prompt(self, index: int) -> Prompt | None:
         if index in self.dropped:

@@ -54,6 +54,8 @@ class Rows(Sequence[Row]):
             known = ", ".join(self.store)
             raise UserError(f"{self.name} has no column `{name}`, only {known:.300}.{suggest(name, self.store)}")
         values = self.store[name]
+        if self.indices == range(len(values)):
+            return values[:]
         values = values if isinstance(values, list) else values[:]
         return [values[i] for i in self.indices]
 

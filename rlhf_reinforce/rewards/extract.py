@@ -53,6 +53,7 @@ def extracted_answer(text: str, finished: bool | None = None) -> str | None:
     whole = text if finished is not False else text[: _last_break(text)]  # a cut "18" may have been "180"
     marked = [*_boxed(text), *_tagged(text, whole)]
     stated = list(_stated(whole, max(end for end, _ in marked) if marked else 0, finished is False))
+    stated = [each for each in stated if not _CHOICE.fullmatch(each or "")] or stated  # a value outranks its letter
     if marked or stated:
         answers = [answer for _, answer in marked] + stated
         return _agreed(answers) or (None if stated else _listed(text, marked))

@@ -21,6 +21,8 @@ from .verifier import readable
 
 log = logging.getLogger(__name__)
 
+CHECKED_ANSWERS = 10_000  # at the start; reading a million worked solutions would take minutes
+
 
 @dataclass(frozen=True)
 class TrainerState:
@@ -55,13 +57,13 @@ class RewardSet:
         self.specs = [reward.spec for reward in self._rewards]
         self._decoder = Decoder(tokenizer)
 
-    def check(self, rows: Rows) -> None:
-        """Refuses data that the rewards could not score, without calling any of them."""
+    def check(self, rows: Rows, most: int = CHECKED_ANSWERS) -> None:
+        """Refuses data that the rewards could not score, without calling any. It reads up to `most` maths answers."""
         _refuse_collisions(rows.columns)
         for reward in self._rewards:
             reward.select([*ARGUMENTS, *rows.columns])
             if reward.function is math_reward or reward.function is exact_match_reward:
-                _check_answers(reward, rows)
+                _check_answers(reward, rows, most)
 
     def score(
         self, prompts: list[Prompt], completions: list[list[Completion]], state: TrainerState
@@ -132,14 +134,15 @@ def _refuse_collisions(columns: Sequence[str]) -> None:
         raise UserError(f"The data has a column `{taken[0]}`, but rewards get an argument of that name. Rename it.")
 
 
-def _check_answers(reward: Reward, rows: Rows) -> None:
+def _check_answers(reward: Reward, rows: Rows, most: int) -> None:
     answers = rows.column("answer")
-    usable = readable if reward.function is math_reward else is_text
-    if not (bad := [i for i, answer in enumerate(answers) if not usable(answer)]):
+    usable, stride = (readable, (len(answers) - 1) // most + 1) if reward.function is math_reward else (is_text, 1)
+    tried = range(0, len(answers), stride)
+    if not (bad := [i for i in tried if not usable(answers[i])]):
         return
-    report = f"Reward `{reward.name}` cannot read {len(bad)} of {len(answers)} gold answers:\n"
+    report = f"Reward `{reward.name}` cannot read {len(bad)} of {len(tried)}{' sampled' * (stride > 1)} gold answers:\n"
     report += "".join(f"  {rows.where(i)}: {answers[i]!r:.80}\n" for i in bad[:5])
-    if reward.options.get("skip_unreadable") and len(bad) < len(answers):
+    if reward.options.get("skip_unreadable") and len(bad) < len(tried):
         log.warning("%sIt leaves those rows unscored.", report)
     else:
         skip = " `{use: math, skip_unreadable: true}` leaves them unscored." if usable is readable else ""
