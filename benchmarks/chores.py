@@ -1,6 +1,8 @@
 """Times what surrounds the training steps: evaluation, start-up, large data, checkpoints and the report.
 
-python -m benchmarks.chores --gsm8k train.jsonl
+    python -m benchmarks.chores --gsm8k train.jsonl [eval] [start-up] [folder]
+
+Where there is a peer, each side runs in a fresh process, and they take turns. Run nothing else meanwhile.
 """
 
 import argparse
@@ -10,27 +12,62 @@ import sys
 import tempfile
 from itertools import cycle, islice
 from pathlib import Path
-from time import perf_counter
-
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from statistics import median
+from time import perf_counter, time
 
 from rlhf_reinforce import Config, Trainer
 from rlhf_reinforce.recipe import load_recipe
 from rlhf_reinforce.runs import write_report
 
-# From a cold process to the moment when the first step can begin.
+REPEATS = 3
+# Each prints its seconds and tokens. `generate` gets the base model, with no adapter to slow it, and one batch.
+EVAL = """
+import json, time
+from rlhf_reinforce import Config, Trainer
+from rlhf_reinforce.recipe import load_recipe
+trainer = Trainer(config=load_recipe("quickstart", Config, **{settings!r}))
+started = time.perf_counter()
+groups = trainer.evaluate().groups
+print(time.perf_counter() - started, sum(len(group.completions[0].ids) for group in groups))
+config, dtype = trainer.config, str(trainer.parts.policy.dtype).removeprefix("torch.")
+with open({job!r}, "w") as file:
+    json.dump([config.model, dtype, config.max_completion_length, [group.prompt.ids for group in groups]], file)
+"""
+GENERATE = """
+import json, time
+from transformers import AutoModelForCausalLM, AutoTokenizer
+name, dtype, length, prompts = json.load(open({job!r}))
+model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+batch = tokenizer.pad(dict(input_ids=prompts), return_tensors="pt")
+model.generate(batch["input_ids"][:2, -8:], max_new_tokens=4)  # as warm as our self-check leaves the model
+started = time.perf_counter()
+out = model.generate(**batch, do_sample=False, max_new_tokens=length)
+ended = (out[:, batch["input_ids"].shape[1] :] == tokenizer.eos_token_id).cumsum(1).cumsum(1)
+print(time.perf_counter() - started, int((ended <= 1).sum()))
+"""
+# Each prints the time of day at which its first step begins, and ends there.
+STOP = """
+import os, time
+def stop(*_, **__):
+    print("\\n", time.time(), flush=True)
+    os._exit(0)
+"""
 OURS = """
 from rlhf_reinforce import Config, Trainer
-Trainer({model!r}, {data!r}, ["math"], Config()).parts.fingerprint
+Trainer.step = stop
+Trainer({model!r}, {data!r}, ["math"], Config(output_dir={folder!r})).train()
 """
 TRL = """
 from datasets import load_dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
-rows = load_dataset("json", data_files={data!r}, split="train", cache_dir={cache!r}).rename_column("question", "prompt")
-settings = GRPOConfig(output_dir={cache!r}, use_cpu=True, model_init_kwargs=dict(dtype="bfloat16"))
-GRPOTrainer({model!r}, lambda **_: [], settings, rows, peft_config=LoraConfig(r=16, target_modules="all-linear"))
+GRPOTrainer.training_step = stop
+rows = load_dataset("json", data_files={data!r}, split="train", cache_dir={folder!r})
+rows = rows.rename_column("question", "prompt")
+settings = GRPOConfig(output_dir={folder!r}, use_cpu=True, model_init_kwargs=dict(dtype="bfloat16"))
+lora = LoraConfig(r=16, target_modules="all-linear")
+GRPOTrainer({model!r}, lambda **_: [], settings, rows, peft_config=lora).train()
 """
 
 
@@ -40,31 +77,45 @@ def timed(work):
     return perf_counter() - started, result
 
 
-def evaluation(name, config):
-    """Greedy, against `generate` on the base model, which has no adapter to slow it, with all prompts in one batch."""
-    trainer = Trainer(config=config)
-    seconds, result = timed(trainer.evaluate)
-    ours = seconds / sum(len(group.completions[0].ids) for group in result.groups)
-    model = AutoModelForCausalLM.from_pretrained(config.model, dtype=trainer.parts.policy.dtype)
-    tokenizer = AutoTokenizer.from_pretrained(config.model, padding_side="left")
-    batch = tokenizer.pad({"input_ids": [group.prompt.ids for group in result.groups]}, return_tensors="pt")
-    plain, out = timed(lambda: model.generate(**batch, do_sample=False, max_new_tokens=config.max_completion_length))
-    ended = (out[:, batch["input_ids"].shape[1] :] == tokenizer.eos_token_id).cumsum(1).cumsum(1)
-    print(
-        f"eval, {name}: {seconds:.1f} s against {plain:.1f} s, {plain / int((ended <= 1).sum()) / ours:.1f}× per token"
-    )
+def numbers_from(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return [float(word) for word in done.stdout.splitlines()[-1].split()]
+
+
+def spread(values, unit=" s", digits=1):
+    return f"{median(values):.{digits}f}{unit} ({min(values):.{digits}f}–{max(values):.{digits}f})"
+
+
+def evaluation(gsm8k, folder):
+    longer = {"dataset": str(gsm8k), "eval_split": None, "max_completion_length": 128, "max_eval_prompts": 32}
+    cases = {
+        "200 word problems, 40 tokens": {},
+        "32 GSM8K problems, 128 tokens": longer,
+        "128 GSM8K problems, 256 tokens": longer | {"max_completion_length": 256, "max_eval_prompts": 128},
+    }
+    for name, settings in cases.items():
+        codes = [code.format(settings=settings, job=str(folder / "job.json")) for code in (EVAL, GENERATE)]
+        runs = [[*numbers_from(codes[0]), *numbers_from(codes[1])] for _ in range(REPEATS)]
+        ours, _, plain, _ = zip(*runs, strict=True)
+        ratios = [(b / b_tokens) / (a / a_tokens) for a, a_tokens, b, b_tokens in runs]
+        print(f"eval, {name}: {spread(ours)} against {spread(plain)}, {spread(ratios, '×', 2)} per token", flush=True)
 
 
 def start_up(model, gsm8k, folder):
-    million = folder / "million.jsonl"
-    with million.open("w") as file:
-        for index, line in enumerate(islice(cycle(gsm8k.read_text("utf-8").splitlines()), 1_000_000)):
-            file.write(line.replace('"question": "', f'"question": "{index}. ', 1) + "\n")
-    for name, code in [("ours", OURS), ("TRL", TRL)]:
-        for data in (gsm8k, million):
-            command = [sys.executable, "-c", code.format(model=model, data=str(data), cache=str(folder / "cache"))]
-            seconds, _ = timed(lambda command=command: subprocess.run(command, check=True, capture_output=True))
-            print(f"start-up, {name}, {data.name}: {seconds:.1f} s")
+    def seconds(code, data):
+        with tempfile.TemporaryDirectory() as own:  # so that no data is cached
+            started = time()
+            return numbers_from(STOP + code.format(model=model, data=str(data), folder=own))[0] - started
+
+    million, rows = folder / "million.jsonl", [json.loads(line) for line in gsm8k.read_bytes().splitlines()]
+    with million.open("w") as file:  # no question or answer is there twice
+        for index, row in enumerate(islice(cycle(rows), 1_000_000)):
+            file.write(json.dumps({name: f"{index}. {text}" for name, text in row.items()}) + "\n")
+    for data in (gsm8k, million):
+        ours, trl = zip(*([seconds(OURS, data), seconds(TRL, data)] for _ in range(REPEATS)), strict=True)
+        print(f"start-up, {data.name}: {spread(ours)} against {spread(trl)}", flush=True)
 
 
 def run_folder(config, folder):
@@ -84,14 +135,16 @@ def run_folder(config, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gsm8k", type=Path, required=True)
-    gsm8k, config = parser.parse_args().gsm8k, load_recipe("quickstart", Config)
-    with torch.no_grad():
-        evaluation("200 word problems, 40 tokens", config)
-        longer = {"dataset": gsm8k, "eval_split": None, "max_completion_length": 128, "max_eval_prompts": 32}
-        evaluation("32 GSM8K problems, 128 tokens", config.replace(**longer))
+    parser.add_argument("only", nargs="*", help="any of eval, start-up and folder; by default all")
+    given, config = parser.parse_args(), load_recipe("quickstart", Config)
     with tempfile.TemporaryDirectory() as folder:
-        start_up(config.model, gsm8k, Path(folder))
-        run_folder(config, Path(folder))
+        chores = {
+            "eval": lambda: evaluation(given.gsm8k.resolve(), Path(folder)),
+            "start-up": lambda: start_up(config.model, given.gsm8k, Path(folder)),
+            "folder": lambda: run_folder(config, Path(folder)),
+        }
+        for name in given.only or chores:
+            chores[name]()
 
 
 if __name__ == "__main__":

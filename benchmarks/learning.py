@@ -18,7 +18,8 @@ from rlhf_reinforce.algorithms import ALGORITHMS
 from rlhf_reinforce.data import load_data, word_problems
 from rlhf_reinforce.recipe import load_recipe
 
-SEEDED = ("reinforce", "rloo", "grpo")
+MAIN = ("reinforce", "rloo", "grpo")
+SEEDED = (*MAIN, "gspo", "actor_critic", "ppo")
 RUNS = [f"{name}:{seed}" for name in ALGORITHMS for seed in range(3 if name in SEEDED else 1)]
 
 
@@ -106,7 +107,7 @@ def summary(out, charts):
             rewards = [line["reward"] for line in lines if "reward" in line]
             smooth = [fmean(rewards[max(0, end - 5) : end]) for end in range(1, len(rewards) + 1)]
             look = {"color": f"C{index % 8}", "label": None if finals else name}
-            panels[int(name not in SEEDED)].plot(range(1, len(smooth) + 1), smooth, **look)
+            panels[int(name not in MAIN)].plot(range(1, len(smooth) + 1), smooth, **look)
             finals.append(f"{lines[-1]['eval_reward']:.1%}")
         print(f"| `{name}` | {', '.join(finals)} |")
     for axes in panels:

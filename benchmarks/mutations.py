@@ -49,6 +49,12 @@ FAULTS = {
     ),
     "only the first stop id": ("engine/decoder.py", "== self.stop_ids)", "== self.stop_ids[:1])", SAMPLER),
     "a temperature ignored after the first token": ("engine/decoder.py", ", self.limits.temperature)", ")", SAMPLER),
+    "rotary positions turned the wrong way": (
+        "engine/llama.py",
+        "sin[..., : sin.shape[-1] // 2]",
+        "sin[..., sin.shape[-1] // 2 :]",
+        ["test_engine_models.py"],
+    ),
     "shared pages freed too soon": (
         "engine/sampler.py",
         "last = len(job.completions) == len(job.tables)",

@@ -1,20 +1,22 @@
 """Imports a module that brings torch and transformers with it."""
 
+import atexit
 import gc
-from functools import cache
+import sys
 from importlib import import_module
 from typing import Any
 
 
-@cache
 def load(name: str) -> Any:
-    """They make a million objects and no garbage, and scanning those again and again would take a fifth of the time."""
-    if not gc.isenabled() or gc.get_freeze_count():  # the program manages the collector itself
+    """They make a million lasting objects, and the garbage collector would spend a second on scanning them."""
+    # Once a model may exist, freezing could keep it alive.
+    if not gc.isenabled() or "transformers.modeling_utils" in sys.modules:
         return import_module(f".{name}", __package__)
     gc.disable()
     try:
         return import_module(f".{name}", __package__)
     finally:
-        gc.freeze()
-        gc.unfreeze()  # which leaves them in the oldest generation
+        if "transformers.modeling_utils" in sys.modules:
+            gc.freeze()
+            atexit.register(gc.unfreeze)  # or a file that the program left open would never be flushed
         gc.enable()

@@ -80,6 +80,15 @@ def test_json_values_keep_their_types_and_absent_keys_are_none():
     assert read_rows(write("t.jsonl", text)).column("answer") == [7, "007", None]
 
 
+def test_a_key_may_first_or_last_appear_anywhere_in_a_long_file():
+    records = [{"prompt": "a", "early": 1}, *[{"prompt": "b"}] * 1500, {"prompt": "c", "late": 2}, {"prompt": "d"}]
+    rows = read_rows(write("t.jsonl", "\n\n".join(map(json.dumps, records))))
+    assert list(rows) == [{"early": None, "late": None} | record for record in records]
+    assert rows.where(1501) == "t.jsonl line 3003"
+    with pytest.raises(UserError, match="row 1504 of the data set is 7"):
+        read_rows([*records, 7])
+
+
 def test_rows_know_their_line_after_selection():
     rows = read_rows(write("t.csv", "Title\n\n" + CSV + "\nlast,1\n")).select([2, 1])
     assert [rows.where(0), rows.where(1)] == ["t.csv line 8", "t.csv line 5"]

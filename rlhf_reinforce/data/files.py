@@ -1,7 +1,9 @@
 """JSON Lines, JSON and Parquet files."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,29 +25,31 @@ def text_lines(path: Path) -> Iterator[str]:
 def read_json(path: Path) -> Rows:
     """One object per line, or one array of objects: both go by either extension."""
     start = next((line.strip() for line in text_lines(path) if not line.isspace()), "")
-    whole = start.startswith("[") or start == "{"
-    records: list[Any] = []
-    lines: list[int] = []
-    try:
-        for number, text in enumerate(["".join(text_lines(path))] if whole else text_lines(path), 1):
-            if not text.isspace():
-                lines.append(number)
-                records.append(from_json(text))
-    except ValueError as error:
-        reason, _, place = str(error).rpartition(" at line ")
-        line = int(place.split()[0]) if whole else lines[-1]
-        raise UserError(
-            f"{path} line {line} is not valid JSON ({reason}). Give an object per line, or an array."
-        ) from None
-    if len(records) == 1 and (array := _array_in(records[0])) is not None:
-        records, lines = array, []
-    return Rows.from_records(str(path), records, [] if whole else lines)
+    whole, lines = start.startswith("[") or start == "{", array("q")
+
+    def documents() -> Iterator[Any]:
+        try:
+            for number, text in enumerate(["".join(text_lines(path))] if whole else text_lines(path), 1):
+                if not text.isspace():
+                    lines.append(number)
+                    yield from_json(text)
+        except ValueError as error:
+            reason, _, place = str(error).rpartition(" at line ")
+            line = int(place.split()[0]) if whole else lines[-1]
+            raise UserError(
+                f"{path} line {line} is not valid JSON ({reason}). Give an object per line, or an array."
+            ) from None
+
+    first = list(islice(rest := documents(), 2))
+    if len(first) == 1 and (records := _array_in(first[0])) is not None:
+        return Rows.from_records(str(path), records)
+    return Rows.from_records(str(path), chain(first, rest), None if whole else lines)
 
 
 def _array_in(document: Any) -> list[Any] | None:
     """The rows of a document that is not itself a row."""
-    array = document.get("data") if isinstance(document, dict) and "prompt" not in document else document
-    return array if isinstance(array, list) and all(isinstance(row, dict) for row in array[:1]) else None
+    rows = document.get("data") if isinstance(document, dict) and "prompt" not in document else document
+    return rows if isinstance(rows, list) and all(isinstance(row, dict) for row in rows[:1]) else None
 
 
 def read_parquet(path: Path) -> Rows:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from ..errors import UserError, suggest
@@ -14,6 +14,10 @@ Row = dict[str, Any]
 def clean_name(name: Any) -> str:
     """` Ground Truth ` is `ground_truth`."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def listed(column: Any) -> list[Any]:
+    return column if isinstance(column, list) else column[:]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,14 +40,20 @@ class Rows(Sequence[Row]):
         return cls(name, store, range(count), lines, spellings)
 
     @classmethod
-    def from_records(cls, name: str, records: Sequence[Any], lines: Sequence[int] | None = None) -> "Rows":
-        """A key that a row lacks has the value None."""
-        for i, record in enumerate(records):
-            if not isinstance(record, dict | Mapping):
-                place = cls(name, {}, range(len(records)), lines).where(i)
-                raise UserError(f'{place} is {record!r:.60}, but a row needs named columns: {{"prompt": "..."}}.')
-        keys = dict.fromkeys(chain.from_iterable(records))
-        return cls.from_columns(name, ((key, [record.get(key) for record in records]) for key in keys), lines)
+    def from_records(cls, name: str, records: Iterable[Any], lines: Sequence[int] | None = None) -> "Rows":
+        """A key that a row lacks has the value None. Only a chunk of the records is held at a time."""
+        columns: dict[Any, list[Any]] = {}
+        stream, count = iter(records), 0
+        while chunk := list(islice(stream, 512)):
+            for i, record in enumerate(chunk, count):
+                if not isinstance(record, (dict, Mapping)):
+                    place = cls(name, {}, range(i + 1), lines).where(i)
+                    raise UserError(f'{place} is {record!r:.60}, but a row needs named columns: {{"prompt": "..."}}.')
+            columns |= {key: [None] * count for key in dict.fromkeys(chain(*chunk)) if key not in columns}
+            for key, values in columns.items():
+                values += [record.get(key) for record in chunk]
+            count += len(chunk)
+        return cls.from_columns(name, columns.items(), lines)
 
     @property
     def columns(self) -> list[str]:
@@ -53,11 +63,8 @@ class Rows(Sequence[Row]):
         if name not in self.store and (name := clean_name(name)) not in self.store:
             known = ", ".join(self.store)
             raise UserError(f"{self.name} has no column `{name}`, only {known:.300}.{suggest(name, self.store)}")
-        values = self.store[name]
-        if self.indices == range(len(values)):
-            return values[:]
-        values = values if isinstance(values, list) else values[:]
-        return [values[i] for i in self.indices]
+        values = listed(self.store[name])
+        return values if self.indices == range(len(values)) else [values[i] for i in self.indices]
 
     def select(self, indices: Iterable[int]) -> "Rows":
         return replace(self, indices=[self.indices[i] for i in indices])

@@ -12,7 +12,7 @@ from ..config import Config
 from ..errors import UserError, suggest
 from ..settings import Settings
 from .messages import prompt_text
-from .rows import Rows, clean_name
+from .rows import Rows, clean_name, listed
 from .sources import PROMPT_COLUMNS, read_rows
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def _prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
     """The rows with the columns that rewards receive, and the text of each prompt."""
     column = prompt_column(rows, config)
     store = dict(rows.store)
-    store[column] = store[column][:]
+    store[column] = listed(store[column])
     if column == "question" and "body" in store and not config.prompt_column:  # SVAMP as published
         log.info(f"Each prompt of {rows.name} is its `body`, then its `question`. `prompt_column` overrides this.")
         store[column] = [
@@ -99,12 +99,11 @@ def _prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
         if spelling != name and spelling.isidentifier()
     }
     if config.answer_column or "answer" in store:
-        store["answer"] = store[existing_column(rows, config.answer_column or "answer", "answer_column")][:]
+        store["answer"] = listed(store[existing_column(rows, config.answer_column or "answer", "answer_column")])
     rows = replace(rows, store=store)
     texts: list[str] = []
     try:
-        for prompt in rows.column(column):
-            texts.append(prompt_text(prompt))
+        texts.extend(map(prompt_text, rows.column(column)))  # on an error, it holds those before
     except UserError as error:
         raise UserError(f"{rows.where(len(texts))}: `{column}` {error}") from None
     return rows, texts

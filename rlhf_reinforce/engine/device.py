@@ -46,7 +46,7 @@ def keep_freed_memory() -> None:
 
 def best_batch_tokens(device: torch.device) -> int:
     """The size beyond which a forward pass takes more memory and gains no speed."""
-    return 16384 if device.type == "cuda" else 1024
+    return 16384 if device.type == "cuda" else 896
 
 
 def gpu_chunk_logits(device: torch.device) -> int:
