@@ -42,6 +42,7 @@ GENERAL = {
     "mamba": {"state_size": 4, "intermediate_size": ...},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "gpt_oss": MIXED | EXPERTS,  # attention sinks
+    "llama4_text": EXPERTS | {"num_hidden_layers": 4, "intermediate_size_mlp": 48, "floor_scale": 16},
 }
 MODELS = FAST | GENERAL
 

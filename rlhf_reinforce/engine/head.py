@@ -118,7 +118,12 @@ def find_head(layer: Any, logits: Callable[[], Tensor], like: Tensor) -> Head:
     if layer is not None and len(layer.weight) == vocab:
         ramp = torch.linspace(-100, 100, vocab, device=like.device)
         values = torch.stack([torch.full_like(ramp, tiny), torch.full_like(ramp, huge), ramp])
-        with patched({layer: lambda _: values[None].clone()}):
+
+        def known(hidden: Tensor) -> Tensor:
+            """A head that is given anything but one state per token returns zeros, and so fails the test."""
+            return values[None].clone() if hidden.shape[:-1] == (1, 3) else ramp.new_zeros(*hidden.shape[:-1], vocab)
+
+        with patched({layer: known}):
             near, far, response = logits()[0].float()
         scale, limit = float(near[0]) / tiny, float(far[0])
         head = Head(layer, vocab, scale, None if limit > scale * huge / 2 else limit)

@@ -36,7 +36,9 @@ def choose_sampler(policy: Policy) -> tuple[Sample, str]:
         policy.fast, reason = False, describe(error)
     else:
         return _speed_up(sampler)
-    for pads, caches in [(True, True), (False, True), (False, False)]:
+    # Llama 4 scales its queries by their place in the padded row, which shows only after thousands of tokens.
+    may_pad = not getattr(policy.base.config.get_text_config(), "attn_temperature_tuning", False)
+    for pads, caches in [(may_pad, True), (False, True), (False, False)]:
         try:
             check(policy, general := GeneralSampler(policy, pads, caches))
         except Exception as error:
