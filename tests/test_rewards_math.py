@@ -276,6 +276,31 @@ def test_symbolic_answers_need_no_box(text, gold):
 
 
 @pytest.mark.parametrize(
+    ("text", "gold", "expected"),
+    [
+        ("Options:\nA: 18\nB: 20\nC: 22\nThe answer is C.", 18, 0),
+        ("The answer is (B) 14.\nFinal answer: C", "B", 0),
+        ("The answer is 18. No wait, the answer is C.", 18, 0),
+        ("The answer is B. Or maybe C.", "B", 0),
+        ("The answer is A. A square has four sides.", "A", 1),
+        ("\\boxed{14}\nThe correct option is (B) 14.", 14, 1),
+        (r"The answer is 14. The correct option is $\text{(B)}$.", 14, 1),
+        ("She makes **18** dollars. The correct option is B.", 18, 1),
+        (r'Format: {"answer": <number>}. \boxed{18}', 18, 1),
+        ('Format: {"answer": "<number>"}. The answer is 18.', 18, 1),
+        ('print({"answer": result})\nThe answer is 18.', 18, 1),
+        (r"So $\int_0^1 x dx = \frac12$.", r"\frac12", 1),
+        (r"\boxed{\sum_{n=1}^4 n = 10}", 10, 1),
+        ("The answer is 1/2, or one half.", 0.5, 1),
+        ("The answer is 18, or eighteen.", 18, 1),
+        ("A total of 18 apples is the result, matching (B) 18.", 18, 1),
+    ],
+)
+def test_letters_fields_and_restatements_neither_spoil_an_answer_nor_excuse_one(text, gold, expected):
+    assert reward(text, gold, True) == expected
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "The correct option is B or C.",

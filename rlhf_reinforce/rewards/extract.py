@@ -9,12 +9,12 @@ from .text import outside_thinking
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{| ([^\s$]{1,99}))")
 _BRACE = re.compile(r"\\.|[{}]")
 _TAGGED = re.compile(r"<answer>([^<]*+(?:<(?!/?answer>)[^<]*+)*+)</answer>")
-_FIELD = re.compile(r'"answer"\s*+:\s*+(?:(?:"((?:[^"\\]|\\.)*+)"|([-+.\w]++))(?=\s*+(?:\}|,\s*+")))?')
+_FIELD = re.compile(r'"answer"\s*+:\s*+(?:"((?:[^"\\]|\\.)*+)"|([-+.\d]++|true|false))(?=\s*+(?:\}|,\s*+"))')
 _HASHES = re.compile(r"####(?!#)[ \t]*+([^\n#]*+)")
-_STATED = re.compile(
-    r"(?:nswer|NSWER|orrect(?<=\b[Cc]orrect) (?:option|choice))\**(?: (?:is|would be|must be)\b:?|:)|\nA:"
-)
+_STATED = re.compile(r"(?:nswer|NSWER)\**(?: (?:is|would be|must be)\b:?|:)|\nA:")
 _CHOICE = re.compile(r"\(?[A-E]\)?")
+_LETTER = re.compile(r"\b(?:[B-E]\b|A\b(?! [a-z]))")  # a choice, and not the article
+_PICKED = re.compile(r"\b[Cc]orrect (?:option|choice) is \W*[A-E]\W*$")
 _BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*(?!:)")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 _DISPLAY = re.compile(r"\\\[.{1,300}?\\\]|\$\$.{1,300}?\$\$", re.DOTALL)
@@ -34,8 +34,8 @@ _DENIED = re.compile(
 _SPELLED = "|".join(word for word in NUMBER_WORDS if " " not in word)
 _DOUBTED = re.compile(
     r"\?\W*$|\bis(?: not|n't) (?:the answer|correct|right)|\bis (?:wrong|incorrect)|\d or (?:more|less|so)\W*$"
-    rf"|\d\W* or (?:{_SPELLED})\b|\b(?i:{_SPELLED}),? or \W*\d"
-    r"|\b[A-E]\) ?\d.*\b[A-E]\b|\b[A-E]\b.*\b[A-E]\) ?\d"  # a second choice beside "(B) 14"
+    rf"|\d or (?:{_SPELLED})\W*$|\b(?i:{_SPELLED}) or \W*\d"
+    rf"|\b[A-E]\) ?\d.*\b[A-E]\b|{_LETTER.pattern}.*\b[A-E]\) ?\d"  # a second choice beside "(B) 14"
 )
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|either)\b|\bbetween \W?\d", re.IGNORECASE)
 _UNKNOWN = re.compile(r"(?<![A-Za-z\\])(?![xa] ?[\d$]|(?<=\d)[gm])[A-Za-z](?![A-Za-z])")  # not 2 x 3, or 5g
@@ -53,7 +53,6 @@ def extracted_answer(text: str, finished: bool | None = None) -> str | None:
     whole = text if finished is not False else text[: _last_break(text)]  # a cut "18" may have been "180"
     marked = [*_boxed(text), *_tagged(text, whole)]
     stated = list(_stated(whole, max(end for end, _ in marked) if marked else 0, finished is False))
-    stated = [each for each in stated if not _CHOICE.fullmatch(each or "")] or stated  # a value outranks its letter
     if marked or stated:
         answers = [answer for _, answer in marked] + stated
         return _agreed(answers) or (None if stated else _listed(text, marked))
@@ -103,8 +102,11 @@ def _boxed(text: str) -> Iterator[tuple[int, str | None]]:
 
 def _tagged(text: str, whole: str) -> Iterator[tuple[int, str | None]]:
     tags = [(tag.end(), tag[1]) for tag in _TAGGED.finditer(text)]
-    fields = [(field.end(), (field[1] or field[2] or "").replace("\\\\", "\\")) for field in _FIELD.finditer(text)]
-    for end, inside in tags + fields:
+    # Beside a box or a tag, a field is more likely code, or an echo of the format that was asked for.
+    if not tags and '"answer"' in text and not _BOX.search(text):
+        fields = ((field.end(), field[1] or field[2] or "") for field in _FIELD.finditer(text))
+        tags = [(end, value.replace("\\\\", "\\")) for end, value in fields if re.match(r"[^<\w]*\w", value)]
+    for end, inside in tags:
         if not _BOX.search(inside):
             yield end, extracted_answer(inside, True) if _pieces(inside[-MAX_LENGTH:]) else _short(inside)
     for line in _HASHES.finditer(whole):
@@ -127,8 +129,10 @@ def _stated(text: str, start: int, cut_off: bool) -> Iterator[str | None]:
             closes = len(sentences) == 1 and not cut_off and not start  # after a marked answer, it is a check
             brief = _is_value(first) and "=" not in first and len(_words(first)) <= 3
             name = first.strip("*.!")
-            if spelled(name) is not None or _CHOICE.fullmatch(name) and not start:
+            if spelled(name) is not None:
                 yield name
+            elif _CHOICE.fullmatch(name) and not start:
+                yield name if len(set(_LETTER.findall(rest))) == 1 else None
             elif brief or closes and (_is_value(first) or len(first.split()) == 1 or not _words(first)):
                 yield _value(first)
 
@@ -145,6 +149,8 @@ def _unmarked(text: str, finished: bool | None) -> str | None:
         if bold := [each for each in _BOLD.findall(sentences[place]) if _is_value(each) and not each.endswith(":")]:
             working_follows = any("=" in later for later in sentences[place + 1 :])
             return _agreed([_value(sentences[place], bold), *([closing] if working_follows else [])])
+    if _PICKED.search(sentences[-1]) and not _HEDGE.search(sentences[-1]):
+        return _agreed(letter for each in sentences if _PICKED.search(each) for letter in _LETTER.findall(each))
     return closing if closing and (len(sentences) == 1 or re.search(r"[\d\\$]", sentences[-1])) else None
 
 

@@ -64,7 +64,7 @@ def equal(gold: Answer, text: str) -> bool:
         return _as_share(gold) == _as_share(given)
     if gold.number is not None and not _BEYOND_ARITHMETIC.search(given.latex):
         return False  # or copying "37 * 48" from the question would earn full marks
-    if _UNDONE.search(given.latex) and not _UNDONE.search(gold.latex):
+    if _UNDONE.search(re.split(r"=(?![^{]*\})", given.latex)[-1]) and not _UNDONE.search(gold.latex):
         return False  # likewise a series or an integral, on which sympy often runs out of time
     if gold.words or given.words or _NUMERAL.search(f"{gold.latex} {given.latex}"):
         return False
