@@ -93,7 +93,7 @@ def evaluation(gsm8k, folder):
     cases = {
         "200 word problems, 40 tokens": {},
         "32 GSM8K problems, 128 tokens": longer,
-        "128 GSM8K problems, 256 tokens": longer | {"max_completion_length": 256, "max_eval_prompts": 128},
+        "64 GSM8K problems, 256 tokens": longer | {"max_completion_length": 256, "max_eval_prompts": 64},
     }
     for name, settings in cases.items():
         codes = [code.format(settings=settings, job=str(folder / "job.json")) for code in (EVAL, GENERATE)]

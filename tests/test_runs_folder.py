@@ -151,6 +151,14 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(name, harm, ca
     assert saved() == [2, 3] and len(list(Path("run").glob("damaged-checkpoint-4*"))) == 1
 
 
+def test_a_leftover_copy_of_a_damaged_checkpoint_does_not_outlive_the_cut_logs():
+    train(4, saves=[2, 4])
+    shutil.copytree("run/checkpoint-4", "run/.replaced-checkpoint-4")
+    Path("run/checkpoint-4/run.json").write_text("")
+    assert train(4, resume=True, saves=[3]).step == 2
+    assert saved() == [2, 3]
+
+
 @pytest.mark.parametrize(("manifest", "message"), [("", "Every checkpoint"), ('{"format": 2}', "format 2.*Upgrade")])
 def test_nothing_is_destroyed_when_no_checkpoint_can_be_read(manifest, message):
     train(5, saves=[2, 4])

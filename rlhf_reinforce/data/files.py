@@ -32,7 +32,9 @@ def read_json(path: Path) -> Rows:
             for number, text in enumerate(["".join(text_lines(path))] if whole else text_lines(path), 1):
                 if not text.isspace():
                     lines.append(number)
-                    yield from_json(text)
+                    yield from_json(text if whole else text.rstrip())
+        except UserError:
+            raise
         except ValueError as error:
             reason, _, place = str(error).rpartition(" at line ")
             line = int(place.split()[0]) if whole else lines[-1]

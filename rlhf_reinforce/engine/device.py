@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _onednn: Any = torch.ops.mkldnn._linear_pointwise.default if _ONEDNN else None
 
@@ -33,15 +34,18 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":  # torch's allocator hands out again what it holds unused
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
+    memory = psutil.virtual_memory()
+    if _GLIBC and memory.available < memory.total // 2:  # what `keep_freed_memory` holds may now decide something
+        _GLIBC.malloc_trim(0)
     return psutil.virtual_memory().available
 
 
 def keep_freed_memory() -> None:
     """Left alone, glibc hands each pass's memory back, and faulting it in again takes a fifth of an update."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**25)  # the most that it would reach unaided
+    if _GLIBC:
+        trim_threshold, mmap_threshold = -1, -3
+        _GLIBC.mallopt(trim_threshold, 2**31 - 1)
+        _GLIBC.mallopt(mmap_threshold, 2**25)  # the most that it would reach unaided
 
 
 def best_batch_tokens(device: torch.device) -> int:

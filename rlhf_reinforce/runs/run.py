@@ -68,10 +68,12 @@ class Run:
             if settings.report_to:  # first, since a tracker can refuse to start
                 self._stack.enter_context(tracking(self._accelerator, root, self._values, last + 1))
             self._keep_lock = True
-            for bad, fault in self._damaged.items():
+            names = {path: name for name, path in files.standing(root).items()}
+            files.recover(root)  # first, or a replaced copy would take the place of a damaged checkpoint
+            for found, fault in self._damaged.items():
+                bad = root / names[found]
                 aside = bad.rename(root / f"damaged-{bad.name}-{time.time_ns() // 10**6}")
                 logger.warning(f"{bad} is damaged: {fault}. It is kept as {aside.name}, and checkpoint-{last} is used.")
-            files.recover(root)
             write_config(root, self._values)
             for name in (logs.METRICS, logs.SAMPLES):
                 logs.cut(root / name, last)
