@@ -33,7 +33,8 @@ def quickstart(out, runs):
     for run in runs or RUNS:
         algorithm, _, seed = run.partition(":")
         config = recipe(algorithm=algorithm, seed=int(seed or 0), output_dir=out / f"{algorithm}-{seed or 0}")
-        Trainer(config=config).train(resume=True)
+        every = 5 if algorithm == "grpo" else None  # to show the seeds' spread beside the race
+        Trainer(config=config.replace(eval_steps=every)).train(resume=True)
 
 
 def race(out, steps=15, every=5):
@@ -124,6 +125,13 @@ def summary(out, charts):
             for axes, x, title in zip(panels, ("step", "seconds"), ("Step", "Seconds of training"), strict=True):
                 axes.plot([point[x] for point in points], [point["accuracy"] for point in points], "o-", label=label)
                 style(axes, title)
+        for index, path in enumerate(sorted(out.glob("grpo-[0-9]/metrics.jsonl"))):
+            lines = map(json.loads, path.read_text().splitlines())
+            curve = {line["step"]: line["eval_reward"] for line in lines if "eval_reward" in line and line["step"] < 20}
+            print(path.parent.name, curve)
+            label = None if index else "ours, three seeds"
+            panels[0].plot(list(curve), list(curve.values()), color="C0", alpha=0.3, label=label)
+        style(panels[0], "Step")
         panels[0].set_ylabel("Held-out accuracy")
         figure.savefig(charts / "race.png", dpi=110)
 

@@ -1,6 +1,7 @@
 """Times one tool on one workload, in a process of its own so that peak memory is its own. Prints a line of JSON."""
 
 import json
+import os
 import random
 import resource
 import sys
@@ -35,13 +36,14 @@ def ours(model, tokenizer, rows, reward, config, on_step):
 
 
 def trl(model, tokenizer, rows, reward, config, on_step):
-    """The fastest set-up that we found for TRL: no checkpointing, autocast, and passes of several completions."""
+    """TRL set up for speed: no checkpointing, autocast, and passes of several completions (or TRL_PER_PASS)."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
     micro_batch = max(1, min(32, 8192 // config.max_completion_length)) if DEVICE.type == "cuda" else 8
+    micro_batch = int(os.environ.get("TRL_PER_PASS", micro_batch))
     kind, settings = (RLOOTrainer, RLOOConfig) if config.algorithm == "rloo" else (GRPOTrainer, GRPOConfig)
     arguments = settings(
         output_dir=config.output_dir,
