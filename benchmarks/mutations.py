@@ -34,7 +34,7 @@ FAULTS = {
         "real & kept[:, None] & (real.roll(-1, 1))",
         UPDATE,
     ),
-    "completions that see each other": ("engine/attention.py", " | (reach[seen] <= i)", "", UPDATE),
+    "completions that see each other": ("engine/blocks.py", " | (reach[seen] <= i)", "", UPDATE),
     "a shift by one token on the general path": (
         "engine/policy.py",
         "(columns >= starts - 1) & (columns < ends - 1)",

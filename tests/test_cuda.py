@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 pytest.importorskip("triton")
 
 from rlhf_reinforce.engine import device, network  # noqa: E402
-from rlhf_reinforce.engine.attention import PackedAttention, Rule  # noqa: E402
+from rlhf_reinforce.engine.attention import Rule  # noqa: E402
+from rlhf_reinforce.engine.blocks import PackedAttention  # noqa: E402
 from rlhf_reinforce.engine.cache import Cache, PagedAttention  # noqa: E402
 from rlhf_reinforce.engine.cuda import choice, decoding, flash, kernel  # noqa: E402
 from rlhf_reinforce.engine.cuda.compiling import Compiler  # noqa: E402

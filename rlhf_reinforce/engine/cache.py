@@ -67,12 +67,7 @@ class PagedAttention:
         key_rows, key_starts, value_rows, value_starts, mask = self.plans[kind]
         per_page = q.expand(-1, -1, self.table.shape[1], -1).reshape(-1)
         scores = _weighted_sums(keys.view(-1, PAGE), key_rows, key_starts, per_page)
-        scores = scores.view(rows, heads, -1)[..., : self.span]
-        if rule.cap is None:
-            scores = torch.add(mask, scores, alpha=rule.scale)
-        else:
-            scores = rule.capped(scores * rule.scale) + mask
-        weights = scores.softmax(-1, scores.dtype)  # without a dtype, CUDA's autocast would give float32
+        weights = rule.weights(scores.view(rows, heads, -1)[..., : self.span], mask)
         out = _weighted_sums(values.flatten(0, 2), value_rows, value_starts, weights.view(-1))
         return out.view(rows, 1, heads, -1)
 

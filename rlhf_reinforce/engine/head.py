@@ -30,7 +30,9 @@ class Head:
         return None
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        return self.finish(self.layer(hidden), temperature)
+        if not self.frozen:
+            return self.finish(self.layer(hidden), temperature)
+        return self.finish(product(hidden.to(self.layer.weight.dtype), self.frozen[0], self.layer.bias), temperature)
 
     def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
         if self.cap is not None:
@@ -62,17 +64,12 @@ class Head:
         return _Known.apply(hidden, scores, slopes)
 
     def _score(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Tensor:
-        return _pick(self._logits(hidden, temperature).log_softmax(-1), tokens, entropy)
-
-    def _logits(self, hidden: Tensor, temperature: float) -> Tensor:
-        if not self.frozen:
-            return self.logits(hidden, temperature)
-        return self.finish(product(hidden.to(self.layer.weight.dtype), self.frozen[0], self.layer.bias), temperature)
+        return _pick(self.logits(hidden, temperature).log_softmax(-1), tokens, entropy)
 
     def _with_slopes(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each score depends on one hidden state, so its gradient can be formed now, before the loss weighs it."""
         assert self.frozen is not None
-        logits = self._logits(hidden, temperature)
+        logits = self.logits(hidden, temperature)
         logprobs = logits.log_softmax(-1)
         scores = _pick(logprobs, tokens, entropy)
         # Minus each score's gradient with respect to the logits: p − one-hot, and p · (log p + entropy).

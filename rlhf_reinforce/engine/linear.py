@@ -55,10 +55,18 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         # Unlike peft's own forward, this keeps no float32 copy of x and makes no extra pass over the output.
         rows = x.reshape(-1, x.shape[-1]).to(self.dtype)
-        out = product(rows, self.weight.to(self.dtype), self.bias)
-        if self.down is not None and self.up is not None:
-            out.addmm_(product(rows, self.down.to(self.dtype)), self.up.to(self.dtype).T, alpha=self.scale)
+        out = self.output(rows, self.low(rows))
         return out.view(*x.shape[:-1], out.shape[-1])
+
+    def low(self, rows: Tensor) -> Tensor | None:
+        """[rows, rank]: the first of the adapter's two products."""
+        return None if self.down is None else product(rows, self.down.to(self.dtype))
+
+    def output(self, rows: Tensor, low: Tensor | None) -> Tensor:
+        out = product(rows, self.weight.to(self.dtype), self.bias)
+        if low is not None and self.up is not None:
+            out.addmm_(low, self.up.to(self.dtype).T, alpha=self.scale)
+        return out
 
     def merged(self) -> Tensor:
         """The weight with the adapter added, out of place: repeated merging in place would wear the frozen one."""

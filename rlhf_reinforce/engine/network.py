@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import IMPLEMENTATION, Attend, PackedAttention
+from .attention import IMPLEMENTATION, Attend
+from .blocks import PackedAttention
 from .device import best_batch_tokens, free_memory, keep_freed_memory
 from .linear import Forwards, find_linears, patched
+from .llama import is_llama, lean_forwards, training_stage
 from .packing import Family, Pack, micro_batches, pack, padded_batches
 
 
@@ -38,7 +40,7 @@ class Network(ABC):
         self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self.attention: Callable[[Pack, torch.device], Attend] = PackedAttention
         self._checkpointing = checkpointing
-        self.train_with({})
+        self._layer_forwards: Forwards = {}
         if getattr(self.base.config.get_text_config(), "attn_logit_softcapping", None):
             self.base.set_attn_implementation("eager")  # the default, SDPA, drops the cap
 
@@ -61,8 +63,6 @@ class Network(ABC):
     def train_with(self, forwards: Forwards) -> None:
         """Sets what layers, or parts of them, run in training in place of their own forward functions."""
         self._layer_forwards = dict(forwards)
-        for layer in self.layers if self._checkpointing else ():
-            self._layer_forwards[layer] = partial(_checkpointed, forwards.get(layer, layer.forward))
 
     def precision(self) -> torch.autocast:
         """The context that any forward pass needs, even a plain one."""
@@ -85,7 +85,12 @@ class Network(ABC):
 
     def training(self) -> Any:
         """The context for a forward and a backward pass."""
-        return self.running(self._unmerged() | self._layer_forwards)
+        forwards, linears = self._unmerged(), {linear.module: linear for linear in self.linears}
+        lean = self.fast and not self._layer_forwards and is_llama(self.base, linears)
+        forwards |= lean_forwards(self.base, linears, training_stage) if lean else self._layer_forwards
+        for layer in self.layers if self._checkpointing else ():
+            forwards[layer] = partial(_checkpointed, forwards.get(layer, layer.forward))
+        return self.running(forwards)
 
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .head import find_head
 from .linear import find_siblings, fuse, patched
-from .llama import is_llama, lean_forwards
+from .llama import is_llama, lean_forwards, sampling_stage
 from .network import Network
 from .packing import Family
 
@@ -40,9 +40,10 @@ class Policy(Network):
         # Weights are kept for CUDA graphs, and there the compiler fuses the model's own layers.
         lean = merges and kept is None and self.fast and is_llama(self.base, linears)
         if lean:
-            forwards |= lean_forwards(self.base, linears)
+            forwards |= lean_forwards(self.base, linears, sampling_stage)
         for siblings in self._siblings if merges else ():
-            if not lean or siblings[0].module is self.head.layer:
+            # A frozen head keeps its own prepacked weight.
+            if not self.head.frozen if siblings[0].module is self.head.layer else not lean:
                 forwards |= fuse(siblings, kept)
         # Other models may store tensors for later calls, and training could not use those made in inference mode.
         with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):

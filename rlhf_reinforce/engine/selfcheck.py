@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ..errors import UserError
 from ..rollouts import Completion
-from .attention import PackedAttention, Rule, Unsupported
+from .attention import Rule, Unsupported
+from .blocks import PackedAttention
 from .cache import LayerShape
 from .draw import Limits, Request
 from .general import GeneralSampler

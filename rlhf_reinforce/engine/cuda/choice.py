@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...errors import UserError
-from ..attention import PackedAttention, Rule, Unsupported
+from ..attention import Rule, Unsupported
+from ..blocks import PackedAttention
 from ..cache import PAGE
 from ..packing import Family, pack
 from ..sampler import Sampler

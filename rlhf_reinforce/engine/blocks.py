@@ -1,0 +1,91 @@
+"""Attention over a pack in plain torch: a block of queries at a time, each against only the keys that it can see."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .attention import Rule
+from .packing import Pack
+
+_BLOCK = 128  # queries per product: small enough to skip most of what the mask hides
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: Tensor  # their places in the pack
+    mask: Tensor  # [queries, keys]
+
+
+class PackedAttention:
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.pack, self.device = pack, device
+        self.plans: dict[int | None, list[_Block]] = {}  # by window
+
+    def __call__(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
+        if rule.window not in self.plans:
+            self.plans[rule.window] = list(self._plan(rule, q.dtype))
+        q, k, v = (x.squeeze(0) for x in (q, k, v))
+        return _Attend.apply(q, k.contiguous(), v.contiguous(), self.plans[rule.window], rule)[None]
+
+    def _plan(self, rule: Rule, dtype: torch.dtype) -> Iterator[_Block]:
+        positions, reach = self.pack.positions, self.pack.reach
+        for start in range(0, len(reach), _BLOCK):
+            end = min(start + _BLOCK, len(reach))
+            seen, i = self.pack.visible(start, end), torch.arange(start, end)[:, None]
+            hidden = (seen > i) | (reach[seen] <= i) | rule.hides(positions[i] - positions[seen])
+            needed = ~hidden.all(0)
+            spare = (0, -int(needed.sum()) % 32)  # few distinct shapes, since oneDNN builds a kernel for each
+            hidden = F.pad(hidden[:, needed], spare, value=True)
+            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            yield _Block(slice(start, end), F.pad(seen[needed], spare).to(self.device), mask.to(self.device))
+
+
+class _Attend(torch.autograd.Function):
+    """From q, k and v [heads, tokens, size] to [tokens, heads, size].
+
+    The backward pass works the weights out again, so what is kept for it grows with the tokens and not their square.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], rule: Rule) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.blocks, ctx.rule = blocks, rule
+        out = q.new_empty(q.shape[1], len(q), v.shape[-1])
+        for block in blocks:
+            query, key, value = _gather(q, k, v, block)
+            weights = _weights(torch.bmm(query, key.mT), block, rule)
+            out.transpose(0, 1)[:, block.queries] = torch.bmm(weights, value).view(len(q), -1, v.shape[-1])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        (q, k, v), rule = ctx.saved_tensors, ctx.rule
+        of_q = torch.empty_like(q)
+        of_k, of_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))  # a prompt's are sums of many blocks'
+        for block in ctx.blocks:
+            query, key, value = _gather(q, k, v, block)
+            products, of_out = torch.bmm(query, key.mT), _stacked(grad.transpose(0, 1), block, len(k))
+            weights = _weights(products, block, rule)
+            of_scores = torch._softmax_backward_data(torch.bmm(of_out, value.mT), weights, -1, weights.dtype)
+            if rule.cap is not None:
+                of_scores *= 1 - (products.float() * (rule.scale / rule.cap)).tanh().square()
+            of_q[:, block.queries] = torch.bmm(of_scores, key).view(len(q), -1, q.shape[-1])
+            of_k.index_add_(1, block.keys, torch.bmm(of_scores.mT, query).float())
+            of_v.index_add_(1, block.keys, torch.bmm(weights.mT, of_out).float())
+        return of_q.mul_(rule.scale), of_k.mul_(rule.scale), of_v, None, None
+
+
+def _gather(q: Tensor, k: Tensor, v: Tensor, block: _Block) -> tuple[Tensor, Tensor, Tensor]:
+    return _stacked(q, block, len(k)), k.index_select(1, block.keys), v.index_select(1, block.keys)
+
+
+def _stacked(x: Tensor, block: _Block, key_heads: int) -> Tensor:
+    """[key heads, repeats × queries, size]: query heads that share a key head are stacked, so keys are not repeated."""
+    return x[:, block.queries].contiguous().view(key_heads, -1, x.shape[-1])
+
+
+def _weights(products: Tensor, block: _Block, rule: Rule) -> Tensor:
+    return rule.weights(products.view(-1, *block.mask.shape), block.mask).view(products.shape)
