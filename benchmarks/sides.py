@@ -42,7 +42,7 @@ def trl(model, tokenizer, rows, reward, config, on_step):
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
-    micro_batch = max(1, min(32, 8192 // config.max_completion_length)) if DEVICE.type == "cuda" else 8
+    micro_batch = max(1, min(32, 8192 // config.max_completion_length)) if DEVICE.type == "cuda" else 2
     micro_batch = int(os.environ.get("TRL_PER_PASS", micro_batch))
     kind, settings = (RLOOTrainer, RLOOConfig) if config.algorithm == "rloo" else (GRPOTrainer, GRPOConfig)
     arguments = settings(

@@ -37,10 +37,15 @@ class PackedAttention:
             seen, i = self.pack.visible(start, end), torch.arange(start, end)[:, None]
             hidden = (seen > i) | (reach[seen] <= i) | rule.hides(positions[i] - positions[seen])
             needed = ~hidden.all(0)
-            spare = (0, -int(needed.sum()) % 32)  # few distinct shapes, since oneDNN builds a kernel for each
+            spare = (0, -int(needed.sum()) % _step(int(needed.sum())))
             hidden = F.pad(hidden[:, needed], spare, value=True)
             mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
             yield _Block(slice(start, end), F.pad(seen[needed], spare).to(self.device), mask.to(self.device))
+
+
+def _step(keys: int) -> int:
+    """What a block's keys are rounded to. oneDNN builds a kernel for each shape, so there are few."""
+    return max(32, 2 ** (keys.bit_length() - 4))
 
 
 class _Attend(torch.autograd.Function):

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import platform
 from typing import Any
 
@@ -35,9 +36,9 @@ def free_memory(device: torch.device) -> int:
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
     memory = psutil.virtual_memory()
-    if _GLIBC and memory.available < memory.total // 2:  # what `keep_freed_memory` holds may now decide something
-        _GLIBC.malloc_trim(0)
-    return psutil.virtual_memory().available
+    # When memory is short, what `keep_freed_memory` holds may decide something.
+    trimmed = _GLIBC and memory.available < memory.total // 2 and _GLIBC.malloc_trim(0)
+    return (psutil.virtual_memory() if trimmed else memory).available
 
 
 def keep_freed_memory() -> None:
@@ -48,8 +49,14 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(mmap_threshold, 2**25)  # the most that it would reach unaided
 
 
+def keep_few_kernels() -> None:
+    """oneDNN would keep 1,024, at half a megabyte each, though one is built in well under a millisecond."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's in front of it
+        os.environ.setdefault(name, "64")  # read when the first is built
+
+
 def best_batch_tokens(device: torch.device) -> int:
-    """The size beyond which a forward pass takes more memory and gains no speed."""
+    """The size beyond which a pass takes much more memory for a little more speed."""
     return 16384 if device.type == "cuda" else 896
 
 

@@ -23,16 +23,19 @@ class Head:
     cap: float | None = None
 
     @cached_property
-    def frozen(self) -> tuple[Tensor, Tensor] | None:
-        """If the layer is plain and never changes, its weight prepacked for the forward and the backward product."""
+    def frozen(self) -> Tensor | None:
+        """The prepacked weight, if the layer is plain and never changes."""
         if type(self.layer) is nn.Linear and not any(weight.requires_grad for weight in self.layer.parameters()):
-            return prepack(self.layer.weight), prepack(self.layer.weight.T)
+            return prepack(self.layer.weight)
         return None
 
+    def raw(self, hidden: Tensor) -> Tensor:
+        if self.frozen is None:
+            return self.layer(hidden)
+        return product(hidden.to(self.frozen.dtype), self.frozen, self.layer.bias)
+
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
-        if not self.frozen:
-            return self.finish(self.layer(hidden), temperature)
-        return self.finish(product(hidden.to(self.layer.weight.dtype), self.frozen[0], self.layer.bias), temperature)
+        return self.finish(self.raw(hidden), temperature)
 
     def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
         if self.cap is not None:
@@ -45,9 +48,9 @@ class Head:
 
     def score(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool = False) -> Tensor:
         """[tokens, 1] log-probs in float32, or [tokens, 2] with the entropy beside each."""
-        frozen = self.frozen
-        # A head that learns pays for its whole gradient in each chunk.
-        size = self.chunk_tokens(hidden.device) * (1 if frozen or hidden.is_cuda else 4)
+        frozen = self.frozen is not None
+        # Each chunk pays for laying out the weight and, if the head learns, for its whole gradient.
+        size = self.chunk_tokens(hidden.device) * (1 if hidden.is_cuda else 2 if frozen else 4)
         chunks = zip(hidden.split(size), tokens.split(size), strict=True)
         if torch.is_grad_enabled() and not frozen:
             return torch.cat([checkpoint(self._score, *c, temperature, entropy, use_reentrant=False) for c in chunks])
@@ -63,33 +66,45 @@ class Head:
                     own_scores[:] = self._score(*chunk, temperature, entropy)
         return _Known.apply(hidden, scores, slopes)
 
+    def _pieces(self, raw: Tensor) -> list[slice]:
+        """On CPU, a chunk's rows go through float32 a few at a time, and so stay in the processor's cache."""
+        if not raw.is_cpu or raw.requires_grad or torch.compiler.is_compiling():
+            return [slice(None)]
+        size = max(4, 2**20 // self.vocab // 4 * 4)
+        return [slice(start, start + size) for start in range(0, len(raw), size)]
+
     def _score(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> Tensor:
-        return _pick(self.logits(hidden, temperature).log_softmax(-1), tokens, entropy)
+        raw = self.raw(hidden)
+        pieces = ((self.finish(raw[rows], temperature), tokens[rows]) for rows in self._pieces(raw))
+        return torch.cat([_pick(logits.log_softmax(-1), own, entropy) for logits, own in pieces])
 
     def _with_slopes(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each score depends on one hidden state, so its gradient can be formed now, before the loss weighs it."""
-        assert self.frozen is not None
-        logits = self.logits(hidden, temperature)
-        logprobs = logits.log_softmax(-1)
-        scores = _pick(logprobs, tokens, entropy)
-        # Minus each score's gradient with respect to the logits: p − one-hot, and p · (log p + entropy).
-        of_entropy = [exp(logprobs) * (logprobs + scores[:, 1:])] if entropy else []
-        if torch.compiler.is_compiling():  # a scatter would not fuse with the rest
-            chosen = torch.arange(self.vocab, device=tokens.device) == tokens[:, None]
-            of_logprob = torch.where(chosen, scores[:, :1].expm1(), logprobs.exp())
-        else:
-            of_logprob = exp(logprobs, out=logprobs).scatter_(1, tokens[:, None], scores[:, :1].expm1())
-        slopes, back = [], self.frozen[1]
-        for slope in (of_logprob, *of_entropy):
-            if self.cap is not None:
-                slope *= 1 - (logits * (temperature / self.cap)).square()
-            slopes.append(product(slope.to(back.dtype), back))
-        return scores, torch.stack(slopes, 1).float() * (-self.scale / temperature)
+        raw, scores = self.raw(hidden), hidden.new_empty(len(hidden), 1 + entropy, dtype=torch.float32)
+        of_raw = [raw, torch.empty_like(raw)] if entropy else [raw]  # the first overwrites rows that are done with
+        for rows in self._pieces(raw):
+            logits = self.finish(raw[rows], temperature)
+            bend = None if self.cap is None else 1 - (logits * (temperature / self.cap)).square()
+            scores[rows], slopes = _pick_with_slopes(logits.log_softmax(-1), tokens[rows], entropy)
+            for whole, slope in zip(of_raw, slopes, strict=True):
+                whole[rows] = slope if bend is None else slope * bend
+        of_hidden = torch.stack([product(whole, self.layer.weight.T) for whole in of_raw], 1)
+        return scores, of_hidden.float() * (-self.scale / temperature)
 
 
 def _pick(logprobs: Tensor, tokens: Tensor, entropy: bool) -> Tensor:
     chosen = logprobs.gather(1, tokens[:, None])
     return torch.cat([chosen, -(logprobs.exp() * logprobs).sum(1, keepdim=True)], 1) if entropy else chosen
+
+
+def _pick_with_slopes(logprobs: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, list[Tensor]]:
+    """With minus each score's gradient with respect to the logits: p − one-hot, and p · (log p + entropy)."""
+    scores = _pick(logprobs, tokens, entropy)
+    of_entropy = [exp(logprobs) * (logprobs + scores[:, 1:])] if entropy else []
+    if torch.compiler.is_compiling():  # a scatter would not fuse with the rest
+        chosen = torch.arange(logprobs.shape[1], device=tokens.device) == tokens[:, None]
+        return scores, [torch.where(chosen, scores[:, :1].expm1(), logprobs.exp()), *of_entropy]
+    return scores, [exp(logprobs, out=logprobs).scatter_(1, tokens[:, None], scores[:, :1].expm1()), *of_entropy]
 
 
 class _Known(torch.autograd.Function):

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import IMPLEMENTATION, Attend
 from .blocks import PackedAttention
-from .device import best_batch_tokens, free_memory, keep_freed_memory
+from .device import best_batch_tokens, free_memory, keep_few_kernels, keep_freed_memory
 from .linear import Forwards, find_linears, patched
 from .llama import is_llama, lean_forwards, training_stage
 from .packing import Family, Pack, micro_batches, pack, padded_batches
@@ -31,6 +31,7 @@ class Network(ABC):
         self.device: torch.device = self.base.device
         if self.device.type == "cpu":
             keep_freed_memory()
+            keep_few_kernels()
         self.weights: dict[str, nn.Parameter] = {n: w for n, w in model.named_parameters() if w.requires_grad}
         self.linears = list(find_linears(self.base, dtype))
         self.fast = False  # until the self-check has passed
@@ -57,7 +58,7 @@ class Network(ABC):
 
     def has_room_to_update(self, longest: int) -> bool:
         """Whether the memory that is free now holds an update, on sequences of up to `longest` tokens."""
-        tokens = max(longest, self._budget(longest))
+        tokens = max(longest * 3 // 2, self._budget(longest))
         return free_memory(self.device) > self._optimizer_bytes + tokens * self._per_token * 9 // 8
 
     def train_with(self, forwards: Forwards) -> None:

@@ -43,7 +43,7 @@ class Policy(Network):
             forwards |= lean_forwards(self.base, linears, sampling_stage)
         for siblings in self._siblings if merges else ():
             # A frozen head keeps its own prepacked weight.
-            if not self.head.frozen if siblings[0].module is self.head.layer else not lean:
+            if self.head.frozen is None if siblings[0].module is self.head.layer else not lean:
                 forwards |= fuse(siblings, kept)
         # Other models may store tensors for later calls, and training could not use those made in inference mode.
         with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):

@@ -45,7 +45,7 @@ class _Project(torch.autograd.Function):
                 of_rows = own if of_rows is None else of_rows.add_(own)
             if low is not None:
                 of_low = product(grad, linear.up.to(grad.dtype).T).mul_(linear.scale)
-                of_down, of_up = of_low.T @ rows, (grad.T @ low).mul_(linear.scale)
+                of_down, of_up = product(of_low.T, rows.T), product(grad.T, low.T).mul_(linear.scale)
                 if of_rows is not None:
                     of_rows.addmm_(of_low, linear.down.to(grad.dtype))
             of_weight = product(grad.T, rows.T) if linear.base.weight.requires_grad else None
