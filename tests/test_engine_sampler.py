@@ -62,6 +62,20 @@ def test_few_rows_and_pages_give_the_same_completions(parts, expected, rows, pag
     assert_same(replace(parts.sample, max_rows=rows, max_pages=pages)(REQUESTS, LIMITS), expected)
 
 
+@pytest.mark.parametrize(("rows", "chunk"), [(256, 100), (256, 5), (13, 100)])
+def test_rows_that_agree_so_far_run_as_one_and_give_the_same_completions(parts, rows, chunk, monkeypatch):
+    prompts = [WORDS[:60], WORDS[1:61], WORDS[:60], WORDS[:3]]
+    requests = [Request(prompt, [(i, n) for n in range(6)]) for i, prompt in enumerate(prompts)]
+    limits, states, run = Limits(20, 0.1, [EOS, 4, 5]), parts.policy.fast_states, []
+    alone = replace(parts.sample, max_rows=1)(requests, limits)
+    monkeypatch.setattr(type(parts.policy.head), "chunk_tokens", lambda *_: chunk)
+    monkeypatch.setattr(parts.policy, "fast_states", lambda ids, *more: run.append(ids.shape) or states(ids, *more))
+    assert_same(replace(parts.sample, max_rows=rows)(requests, limits), alone)
+    pasts = [(i // 6, *ids[:end]) for i, ids in enumerate(tokens_of(alone)) for end in range(1, len(ids))]
+    assert sum(count for count, tokens in run if tokens == 1) == len(set(pasts)) < 0.8 * len(pasts)
+    assert len(set(map(tuple, tokens_of(alone)))) > 2 * len(prompts)
+
+
 def test_a_completion_does_not_depend_on_the_others(parts, expected):
     backwards = [Request(request.prompt, request.seeds[::-1]) for request in reversed(REQUESTS)]
     assert_same(parts.sample(backwards, LIMITS)[::-1], expected)

@@ -1,7 +1,7 @@
 """The KV cache: pages of tokens, which the completions of a prompt share, and attention over them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .attention import Rule
 
 PAGE = 64  # tokens
+_ALL = slice(None)
 
 
 class LayerShape(NamedTuple):
@@ -51,15 +52,17 @@ class PagedAttention:
     pages first, for a batched product, takes several times as long.
     """
 
-    def __init__(self, cache: Cache, table: Tensor, positions: Tensor) -> None:
-        self.cache, self.positions = cache, positions  # [rows]
+    def __init__(self, cache: Cache, table: Tensor, positions: Tensor, leaders: Any = _ALL, states: Any = _ALL) -> None:
+        """Only the rows in `leaders` are run. Row i stores the key and value of row leaders[states[i]]."""
+        self.cache, self.positions = cache, positions[leaders]
+        self.states = states if len(self.positions) < len(positions) else _ALL
         self.span = (int(positions.max()) // 16 + 1) * 16  # whole vectors, for the softmax
-        self.table = table[:, : -(-self.span // PAGE)]  # [rows, pages]
+        self.table = table[leaders, : -(-self.span // PAGE)]  # [rows, pages]
         self.page, self.offset = table.gather(1, positions[:, None] // PAGE)[:, 0], positions % PAGE
         self.plans: dict[tuple[object, ...], tuple[Tensor, ...]] = {}
 
     def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        self.cache.write(layer, self.page, self.offset, k.squeeze(2), v.squeeze(2))
+        self.cache.write(layer, self.page, self.offset, k[self.states, :, 0], v[self.states, :, 0])
         keys, values = self.cache.layers[layer]
         (rows, heads, _, size), kind = q.shape, (q.shape, k.shape, rule.window)
         if kind not in self.plans:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..rollouts import Completion
 from .cache import Cache, PagedAttention
-from .draw import Limits, Seed, draw, random_numbers
+from .draw import Limits, Request, draw, random_numbers
 from .policy import Policy
 
 
@@ -19,6 +19,7 @@ class Rows(NamedTuple):
     start: Tensor  # [rows]: the prompt's length
     length: Tensor  # [rows]: tokens drawn so far
     done: Tensor  # [rows]
+    past: Tensor  # [rows]: a label, which rows share if they agree in all but their last token
     numbers: Tensor  # [rows, limit, 2]
     tokens: Tensor  # [rows, limit]
     logprobs: Tensor  # [rows, limit]
@@ -40,23 +41,29 @@ class Decoder:
             start=zeros(),
             length=zeros(),
             done=zeros(dtype=torch.bool),
+            past=zeros(),
             numbers=zeros(limits.length, 2, dtype=torch.float32),
             tokens=zeros(limits.length),
             logprobs=zeros(limits.length, dtype=torch.float32),
             entropy=zeros(dtype=torch.float32),
         )
         self.live = 0
+        self._unused_label = rows  # a step numbers its rows' labels from 0
 
-    def add(self, tables: list[list[int]], starts: list[int], seeds: Sequence[Seed], hidden: Tensor) -> None:
-        """Begins a row for each seed, and draws its first token from the prompt's last `hidden` state."""
-        rows = self.rows.part(self.live, self.live + len(seeds))
+    def add(self, requests: Sequence[Request], tables: list[list[int]], hidden: Tensor) -> None:
+        """Begins a row for each seed, and draws its first token from its prompt's last `hidden` state."""
+        seeds = [seed for request in requests for seed in request.seeds]
+        owners = [index for index, request in enumerate(requests) for _ in request.seeds]
+        rows, states = self.rows.part(self.live, self.live + len(seeds)), torch.tensor(owners, device=hidden.device)
         for field in rows:
             field.zero_()
         rows.table.copy_(torch.tensor([table + [0] * (rows.table.shape[1] - len(table)) for table in tables]))
-        rows.start.copy_(torch.tensor(starts))
+        rows.start.copy_(torch.tensor([len(requests[owner].prompt) for owner in owners]))
+        rows.past.copy_(self._unused_label + states)
         rows.numbers.copy_(random_numbers(seeds, self.limits.length))
-        self._draw(rows, hidden)
+        self._draw(rows, hidden, states)
         self.live += len(seeds)
+        self._unused_label += len(requests)
 
     def advance(self) -> None:
         """Adds a token to each live row."""
@@ -80,17 +87,22 @@ class Decoder:
         return list(zip(done, [*movers, *[None] * (len(done) - len(movers))], completions, strict=True))
 
     def _step(self, rows: Rows) -> None:
+        """Rows that have written the same so far run through the model as one. A trained policy has many."""
         last = rows.length[:, None] - 1
-        positions = rows.start[:, None] + last
-        attend = PagedAttention(self.cache, rows.table, positions[:, 0])
-        hidden = self.policy.fast_states(rows.tokens.gather(1, last), positions, attend)
-        self._draw(rows, hidden[:, 0])
+        tokens, positions = rows.tokens.gather(1, last), rows.start[:, None] + last
+        leaders, states = _distinct(rows.past * self.policy.head.vocab + tokens[:, 0])
+        rows.past.copy_(states)
+        attend = PagedAttention(self.cache, rows.table, positions[:, 0], leaders, states)
+        hidden = self.policy.fast_states(tokens[leaders], positions[leaders], attend)
+        self._draw(rows, hidden[:, 0], states)
 
-    def _draw(self, rows: Rows, hidden: Tensor) -> None:
+    def _draw(self, rows: Rows, hidden: Tensor, states: Tensor) -> None:
+        """Row i draws from hidden[states[i]]."""
         head = self.policy.head
-        for start in range(0, len(hidden), size := head.chunk_tokens(hidden.device)):
-            logits = head.logits(hidden[start : start + size], self.limits.temperature)
-            self._emit(rows.part(start, start + size), logits)
+        for start in range(0, len(states), size := head.chunk_tokens(hidden.device)):
+            leaders, own = _distinct(states[start : start + size])
+            logits = head.logits(hidden[states[start + leaders]], self.limits.temperature)
+            self._emit(rows.part(start, start + size), logits if len(leaders) == len(own) else logits[own])
 
     def _emit(self, rows: Rows, logits: Tensor) -> None:
         at = rows.length[:, None]
@@ -102,3 +114,9 @@ class Decoder:
         rows.entropy.add_(entropy)
         rows.length.add_(1)
         rows.done.copy_((token[:, None] == self.stop_ids).any(1) | (rows.length == self.limits.length))
+
+
+def _distinct(labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each label first appears, in order, and for each place which of those has its label."""
+    firsts = (labels[:, None] == labels).byte().argmax(1)
+    return firsts.unique(return_inverse=True)

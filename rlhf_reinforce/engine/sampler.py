@@ -117,12 +117,7 @@ class Sampler:
         for families in self.policy.micro_batches([Family(job.request.prompt, [[0]]) for job in jobs]):
             batch = [next(queue) for _ in families]
             hidden = self._cache_prompts(batch, families, decoder.cache)
-            decoder.add(
-                tables=[table for job in batch for table in job.tables],
-                starts=[len(job.request.prompt) for job in batch for _ in job.tables],
-                seeds=[seed for job in batch for seed in job.request.seeds],
-                hidden=hidden[[index for index, job in enumerate(batch) for _ in job.tables]],
-            )
+            decoder.add([job.request for job in batch], [table for job in batch for table in job.tables], hidden)
 
     def _cache_prompts(self, jobs: list[_Job], families: list[Family], cache: Cache) -> Tensor:
         """Returns each prompt's last hidden state."""
