@@ -49,3 +49,8 @@ def test_padded_batches_do_too(families, budget):
 @given(families)
 def test_an_ample_budget_gives_one_batch(families):
     assert micro_batches(families, 1000) == [families]
+
+
+def test_a_family_is_not_split_to_fill_the_end_of_a_batch():
+    families = [Family([n] * 10, [[m] * 11 for m in range(5)]) for n in range(3)]  # 60 tokens each
+    assert micro_batches(families, 95) == [[family] for family in families]

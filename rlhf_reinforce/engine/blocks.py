@@ -10,8 +10,6 @@ from torch.nn import functional as F
 from .attention import Rule
 from .packing import Pack
 
-_BLOCK = 128  # queries per product: small enough to skip most of what the mask hides
-
 
 class _Block(NamedTuple):
     queries: slice
@@ -32,8 +30,10 @@ class PackedAttention:
 
     def _plan(self, rule: Rule, dtype: torch.dtype) -> Iterator[_Block]:
         positions, reach = self.pack.positions, self.pack.reach
-        for start in range(0, len(reach), _BLOCK):
-            end = min(start + _BLOCK, len(reach))
+        # Small blocks skip more of what the mask hides. That pays the more, the slower the products are.
+        size = 64 if dtype == torch.float32 else 128
+        for start in range(0, len(reach), size):
+            end = min(start + size, len(reach))
             seen, i = self.pack.visible(start, end), torch.arange(start, end)[:, None]
             hidden = (seen > i) | (reach[seen] <= i) | rule.hides(positions[i] - positions[seen])
             needed = ~hidden.all(0)

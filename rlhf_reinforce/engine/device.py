@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -13,6 +14,8 @@ from torch.nn import functional as F
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# On AMD processors MKL stops at AVX2. Up to there it is as fast as oneDNN, and on large or transposed matrices faster.
+_BEATS_BLAS = _ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _onednn: Any = torch.ops.mkldnn._linear_pointwise.default if _ONEDNN else None
 
 
@@ -75,11 +78,24 @@ def prepack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32) if _uses_onednn(weight) else weight
 
 
+def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`F.linear` with a weight that never changes, for use without gradients.
+
+    Most checkpoints hold 16 bits a weight. In float32 those can be read at half the size and give the same products.
+    """
+    halvable = weight.dtype == torch.float32 and weight.is_cpu and torch.backends.quantized.engine in ("x86", "fbgemm")
+    if halvable and all(torch.dist(part, part.half()) <= 2**-25 * part.norm() for part in weight.split(1024)):
+        halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x.float(), halved)
+    packed = prepack(weight)
+    return lambda x: product(x.to(weight.dtype), packed, bias)
+
+
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through oneDNN where that beats the BLAS that torch would call."""
     if weight.is_mkldnn:
         return _onednn(x, weight, bias, "none", [], "")
-    if weight.dtype == torch.float32 and _uses_onednn(weight) and x.numel():
+    if _BEATS_BLAS and weight.is_cpu and weight.dtype == torch.float32 and x.numel():
         return _Product.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

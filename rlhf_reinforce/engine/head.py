@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .device import exp, gpu_chunk_logits, prepack, product
+from .device import exp, frozen_product, gpu_chunk_logits, product
 from .linear import patched
 
 
@@ -23,16 +23,14 @@ class Head:
     cap: float | None = None
 
     @cached_property
-    def frozen(self) -> Tensor | None:
-        """The prepacked weight, if the layer is plain and never changes."""
+    def frozen(self) -> Callable[[Tensor], Tensor] | None:
+        """A faster form of the layer, if it is plain and never changes."""
         if type(self.layer) is nn.Linear and not any(weight.requires_grad for weight in self.layer.parameters()):
-            return prepack(self.layer.weight)
+            return frozen_product(self.layer.weight, self.layer.bias)
         return None
 
     def raw(self, hidden: Tensor) -> Tensor:
-        if self.frozen is None:
-            return self.layer(hidden)
-        return product(hidden.to(self.frozen.dtype), self.frozen, self.layer.bias)
+        return self.layer(hidden) if self.frozen is None else self.frozen(hidden)
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         return self.finish(self.raw(hidden), temperature)

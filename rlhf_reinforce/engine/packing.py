@@ -25,8 +25,8 @@ def micro_batches(families: Iterable[Family], budget: int) -> list[list[Family]]
         for index, completion in enumerate(completions):
             sequence = prompt + completion[:-1]
             cost = len(sequence) - shared_length(previous, sequence)  # a pack may share still more
-            # A prompt is not begun at the end of a batch for fewer tokens than it would cost to repeat it.
-            ahead = 0 if index else min(cost - len(completion), sum(map(len, completions[1:])))
+            # A family that is split pays for its prompt again, so it is not begun where only a little of it would fit.
+            ahead = 0 if index else min(8 * (cost - len(completion)), sum(len(other) - 1 for other in completions[1:]))
             if not batches or cost + max(ahead, 0) > room:
                 batches.append([])
                 room, cost = budget, len(sequence)

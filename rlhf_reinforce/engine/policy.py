@@ -42,8 +42,10 @@ class Policy(Network):
         if lean:
             forwards |= lean_forwards(self.base, linears, sampling_stage)
         for siblings in self._siblings if merges else ():
-            # A frozen head keeps its own prepacked weight.
-            if self.head.frozen is None if siblings[0].module is self.head.layer else not lean:
+            is_head = siblings[0].module is self.head.layer
+            if is_head and self.head.frozen:
+                forwards[self.head.layer] = self.head.frozen
+            elif is_head or not lean:
                 forwards |= fuse(siblings, kept)
         # Other models may store tensors for later calls, and training could not use those made in inference mode.
         with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):

@@ -29,7 +29,9 @@ class _Project(torch.autograd.Function):
         rows = x.flatten(0, -2).to(siblings[0].dtype)
         lows = [linear.low(rows) for linear in siblings]
         ctx.save_for_backward(*tensors[: ctx.count], *lows)
-        return tuple(linear.output(rows, low).view(*x.shape[:-1], -1) for linear, low in zip(siblings, lows, strict=True))
+        return tuple(
+            linear.output(rows, low).view(*x.shape[:-1], -1) for linear, low in zip(siblings, lows, strict=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -37,7 +39,8 @@ class _Project(torch.autograd.Function):
         inputs = [tensor.detach().requires_grad_(needed) for tensor, needed in zip(saved[:count], needs, strict=False)]
         with torch.enable_grad():
             x = ctx.prepare(*inputs)
-        rows, of_weights, of_rows = x.detach().flatten(0, -2).to(grads[0].dtype), [], None
+        rows, of_rows = x.detach().flatten(0, -2).to(grads[0].dtype), None
+        of_weights: list[Tensor | None] = []
         for linear, grad, low in zip(ctx.siblings, grads, saved[count:], strict=True):
             grad, of_down, of_up = grad.flatten(0, -2), None, None
             if x.requires_grad:
