@@ -15,7 +15,10 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter, time
 
+import torch
+
 from rlhf_reinforce import Config, Trainer
+from rlhf_reinforce.engine.device import pick_dtype
 from rlhf_reinforce.recipe import load_recipe
 from rlhf_reinforce.runs import write_report
 
@@ -65,7 +68,7 @@ from trl import GRPOConfig, GRPOTrainer
 GRPOTrainer.training_step = stop
 rows = load_dataset("json", data_files={data!r}, split="train", cache_dir={folder!r})
 rows = rows.rename_column("question", "prompt")
-settings = GRPOConfig(output_dir={folder!r}, use_cpu=True, model_init_kwargs=dict(dtype="bfloat16"))
+settings = GRPOConfig(output_dir={folder!r}, use_cpu=True, model_init_kwargs=dict(dtype={dtype!r}))
 lora = LoraConfig(r=16, target_modules="all-linear")
 GRPOTrainer({model!r}, lambda **_: [], settings, rows, peft_config=lora).train()
 """
@@ -104,10 +107,12 @@ def evaluation(gsm8k, folder):
 
 
 def start_up(model, gsm8k, folder):
+    dtype = str(pick_dtype("auto", torch.device("cpu"), torch.bfloat16)).removeprefix("torch.")  # as ours picks it
+
     def seconds(code, data):
         with tempfile.TemporaryDirectory() as own:  # so that no data is cached
             started = time()
-            return numbers_from(STOP + code.format(model=model, data=str(data), folder=own))[0] - started
+            return numbers_from(STOP + code.format(model=model, data=str(data), folder=own, dtype=dtype))[0] - started
 
     million, rows = folder / "million.jsonl", [json.loads(line) for line in gsm8k.read_bytes().splitlines()]
     with million.open("w") as file:  # no question or answer is there twice

@@ -71,8 +71,8 @@ def matrix_rate(dtype):
 
     size = 8192 if DEVICE.type == "cuda" else 2048
     x = torch.randn(size, size, device=DEVICE).to(getattr(torch, dtype))
-    weight, times = prepack(x), []
-    for _ in range(20):
+    times = []
+    for weight in [x, prepack(x)] * 20:
         started = clock()
         product(x, weight)
         times.append(clock() - started)

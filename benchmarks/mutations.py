@@ -47,6 +47,20 @@ FAULTS = {
         "distance > self.window",
         ["test_engine_models.py"],
     ),
+    "keys' gradients without attention's scale": ("engine/blocks.py", "of_k.mul_(rule.scale)", "of_k", UPDATE),
+    "an attention cap with no slope": (
+        "engine/blocks.py",
+        "if rule.cap is not None",
+        "if False",
+        ["test_engine_backward.py"],
+    ),
+    "no gradient through an adapter to its input": (
+        "engine/projection.py",
+        "of_rows.addmm_(of_low, linear.down.to(grad.dtype))",
+        "pass",
+        UPDATE,
+    ),
+    "a float32 head rounded to float16": ("engine/device.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
     "only the first stop id": ("engine/decoder.py", "== self.stop_ids)", "== self.stop_ids[:1])", SAMPLER),
     "a temperature ignored after the first token": ("engine/decoder.py", ", self.limits.temperature)", ")", SAMPLER),
     "rotary positions turned the wrong way": (
@@ -55,6 +69,7 @@ FAULTS = {
         "sin[..., sin.shape[-1] // 2 :]",
         ["test_engine_models.py"],
     ),
+    "rows of different pasts decoded as one": ("engine/decoder.py", "rows.past.copy_(states)", "pass", SAMPLER),
     "shared pages freed too soon": (
         "engine/sampler.py",
         "last = len(job.completions) == len(job.tables)",
