@@ -74,6 +74,12 @@ def test_an_export_has_the_runs_template_and_stop_ids_and_no_sampling_settings()
     assert output[0, IDS.shape[1] :].tolist() == [3]
 
 
+def test_whoever_may_read_an_exports_config_may_read_its_weights():
+    trained()
+    out = export("run", "out")
+    assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
+
+
 def test_the_card_states_the_recipe_and_the_results_of_the_exported_step(tmp_path):
     trained()
     final, earlier = (export(source, source + "-out") / "README.md" for source in ("run", "run/checkpoint-1"))

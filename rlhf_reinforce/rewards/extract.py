@@ -16,7 +16,7 @@ _CHOICE = re.compile(r"\(?[A-E]\)?")
 _LETTER = re.compile(r"\b(?:[B-E]\b|A\b(?! [a-z]))")  # a choice, and not the article
 _PICKED = re.compile(r"\b[Cc]orrect (?:option|choice) is \W*[A-E]\W*$")
 _BOLD = re.compile(r"\*\*([^*\n]{1,200})\*\*(?!:)")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+_SENTENCE_END = re.compile(r"(?:(?<=[.!?])\s|\n)\s*+(?!Or,? (?:maybe|perhaps|possibly) [^.\n]{0,9}\d)")
 _DISPLAY = re.compile(r"\\\[.{1,300}?\\\]|\$\$.{1,300}?\$\$", re.DOTALL)
 _NOISE = re.compile(r"<<[^<>]*>>|</?answer>|\*\*(?!\d)|(?<![\w)])\*\*|^\s*(?:[-*#>]+|\d\.) (?=[A-Za-z*])")
 _ASIDE = re.compile(r"(\d(?: [a-z]+)*) \([^()]*\)(?= [a-z]|[.,]|$)")

@@ -39,6 +39,8 @@ def export(run_dir: str | Path, out_dir: str | Path) -> Path:
         if stops:  # the policy was trained without the base's top-k, penalties and so on
             generation.write_text(json.dumps({k: v for k, v in stops.items() if k.endswith("_token_id")}, indent=2))
         (folder / "README.md").write_text(_card(record, source.resolve().parent), "utf-8")
+        for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+            shutil.copymode(folder / "README.md", weights)
     return out
 
 
