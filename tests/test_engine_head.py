@@ -77,3 +77,10 @@ def test_log_probs_from_bfloat16_logits_are_exact_in_float32():
         logprobs = head.score(hidden.requires_grad_(learning), tokens, 0.7)[:, 0]
         assert (logits.dtype, logprobs.dtype) == (torch.bfloat16, torch.float32)
         assert logprobs.tolist() == pytest.approx(exact.tolist(), abs=1e-4)
+
+
+def test_a_frozen_head_that_the_caller_changes_is_followed():
+    trainer = make_trainer(tiny_model(tie_word_embeddings=False))
+    trainer.evaluate()
+    trainer.model.get_output_embeddings().weight.data[7] *= 3
+    assert check_update(trainer, make_reference(trainer))[0]["sampler_gap"] < 1e-5

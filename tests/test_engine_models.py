@@ -97,12 +97,14 @@ def test_the_llama_family_is_sampled_without_its_own_mlp_and_matches_the_referen
     assert len(trainer.evaluate().groups) > 1
 
 
-@pytest.mark.parametrize("change", ["hook", "forward", "activation", "dora"])
+@pytest.mark.parametrize("change", ["hook", "backward hook", "forward", "activation", "dora"])
 def test_a_llama_that_is_not_stock_runs_its_own_modules(change):
     model = tiny_model(hidden_act="gelu" if change == "activation" else "silu")
     mlp = model.model.layers[1].mlp
     if change == "hook":
         mlp.register_forward_hook(lambda _, args, out: 2 * out)
+    elif change == "backward hook":
+        mlp.register_full_backward_hook(lambda _, of_inputs, __: (2 * of_inputs[0],))
     elif change == "forward":
         mlp.act_fn.forward = torch.tanh
     elif change == "dora":

@@ -74,7 +74,8 @@ class _Attend(torch.autograd.Function):
             query, key, value = _gather(q, k, v, block)
             products, of_out = torch.bmm(query, key.mT), _stacked(grad.transpose(0, 1), block, len(k))
             weights = _weights(products, block, rule)
-            of_scores = torch._softmax_backward_data(torch.bmm(of_out, value.mT), weights, -1, weights.dtype)
+            of_weights = torch.bmm(of_out, value.mT).to(weights.dtype)  # autocast may have halved it
+            of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
             if rule.cap is not None:
                 of_scores *= 1 - (products.float() * (rule.scale / rule.cap)).tanh().square()
             of_q[:, block.queries] = torch.bmm(of_scores, key).view(len(q), -1, q.shape[-1])

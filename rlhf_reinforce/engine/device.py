@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+from torch.backends import quantized
 from torch.nn import functional as F
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -83,7 +84,7 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
 
     Most checkpoints hold 16 bits a weight. In float32 those can be read at half the size and give the same products.
     """
-    halvable = weight.dtype == torch.float32 and weight.is_cpu and torch.backends.quantized.engine in ("x86", "fbgemm")
+    halvable = weight.dtype == torch.float32 and _uses_onednn(weight) and quantized.engine in ("x86", "fbgemm")
     if halvable and all(torch.dist(part, part.half()) <= 2**-25 * part.norm() for part in weight.split(1024)):
         halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         return lambda x: torch.ops.quantized.linear_dynamic_fp16(x.float(), halved)

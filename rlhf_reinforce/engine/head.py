@@ -29,6 +29,13 @@ class Head:
             return frozen_product(self.layer.weight, self.layer.bias)
         return None
 
+    def refresh(self) -> None:
+        """On CPU `frozen` holds a copy, which has to follow weights that the caller loads or edits."""
+        sums = [weight.detach().sum(-1).tolist() for weight in self.layer.parameters() if weight.is_cpu]
+        if sums != vars(self).get("sums"):
+            vars(self).pop("frozen", None)
+            vars(self)["sums"] = sums
+
     def raw(self, hidden: Tensor) -> Tensor:
         return self.layer(hidden) if self.frozen is None else self.frozen(hidden)
 

@@ -26,7 +26,8 @@ def is_llama(model: Any, linears: Mapping[nn.Module, Linear]) -> bool:
     """Whether its layers are the stock ones, with nothing added that `lean_forwards` would pass over."""
 
     def stock(module: nn.Module) -> bool:
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+        if any(hooks) or "forward" in vars(module):
             return False
         known = type(module).__module__ in _FAMILIES or type(module).__name__ in ("SiLU", "SiLUActivation")
         return module in linears or (known and all(map(stock, module.children())))

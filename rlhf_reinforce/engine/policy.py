@@ -32,9 +32,14 @@ class Policy(Network):
         with torch.no_grad(), self.precision():
             return self.states(torch.zeros(1, 2, dtype=torch.long, device=self.device)).shape[-1]
 
+    def training(self) -> Any:
+        self.head.refresh()
+        return super().training()
+
     @contextmanager
     def sampling(self, kept: dict[Any, Tensor] | None = None) -> Iterator[None]:
         """The context for a sampler. Adapters are merged into a second copy of the weights, if there is room."""
+        self.head.refresh()
         forwards, linears = self._unmerged(), {linear.module: linear for linear in self.linears}
         merges = bool(kept) or self.has_room_for_a_copy()
         # Weights are kept for CUDA graphs, and there the compiler fuses the model's own layers.
