@@ -7,6 +7,7 @@ import resource
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 
@@ -35,14 +36,14 @@ def ours(model, tokenizer, rows, reward, config, on_step):
     return trainer.parts.path
 
 
-def trl(model, tokenizer, rows, reward, config, on_step):
+def trl(model, tokenizer, rows, reward, config, on_step, per_pass=8):
     """TRL set up for speed: no checkpointing, autocast, and passes of several completions (or TRL_PER_PASS)."""
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
-    micro_batch = max(1, min(32, 8192 // config.max_completion_length)) if DEVICE.type == "cuda" else 2
+    micro_batch = max(1, min(32, 8192 // config.max_completion_length)) if DEVICE.type == "cuda" else per_pass
     micro_batch = int(os.environ.get("TRL_PER_PASS", micro_batch))
     kind, settings = (RLOOTrainer, RLOOConfig) if config.algorithm == "rloo" else (GRPOTrainer, GRPOConfig)
     arguments = settings(
@@ -138,7 +139,7 @@ def main(side, name, steps, gsm8k):
 
     size = sum(weight.numel() for weight in model.parameters())
     with tempfile.TemporaryDirectory() as folder:
-        run = {"ours": ours, "trl": trl}[side]
+        run = {"ours": ours, "trl": partial(trl, per_pass=workload.per_pass)}[side]
         path = run(model, tokenizer, rows, reward, config.replace(output_dir=folder), on_step)
     on_gpu = DEVICE.type == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -38,6 +38,7 @@ class Workload:
     stops: bool = False  # whether a model with random weights ends its completions, at random
     settings: dict = field(default_factory=dict)  # ours; `sides.trl_settings` translates them
     peer: bool = True  # whether TRL can run it
+    per_pass: int = 2  # the completions in each of TRL's forward passes on CPU
 
 
 def _with(**settings):
@@ -46,7 +47,7 @@ def _with(**settings):
 
 WORKLOADS = {
     "long": Workload(prompts=4, length=192),
-    "short": Workload(data="word_problems", prompts=8, length=40, reward="math"),
+    "short": Workload(data="word_problems", prompts=8, length=40, reward="math", per_pass=8),
     "grpo": Workload(),
     **{name: _with(algorithm=name) for name in ("rloo", "dr_grpo", "gspo", "cispo")},
     **{

@@ -76,6 +76,11 @@ def test_rows_that_agree_so_far_run_as_one_and_give_the_same_completions(parts, 
     assert len(set(map(tuple, tokens_of(alone)))) > 2 * len(prompts)
 
 
+def test_a_callers_autocast_changes_no_completion(parts, expected):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(parts.sample(REQUESTS, LIMITS), expected)
+
+
 def test_a_completion_does_not_depend_on_the_others(parts, expected):
     backwards = [Request(request.prompt, request.seeds[::-1]) for request in reversed(REQUESTS)]
     assert_same(parts.sample(backwards, LIMITS)[::-1], expected)
