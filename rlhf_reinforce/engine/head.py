@@ -31,7 +31,7 @@ class Head:
 
     def refresh(self) -> None:
         """On CPU `frozen` holds a copy, which has to follow weights that the caller loads or edits."""
-        sums = [weight.detach().sum(-1).tolist() for weight in self.layer.parameters() if weight.is_cpu]
+        sums = [w.sum(-1).tolist() for w in self.layer.parameters() if w.is_cpu and not w.requires_grad]
         if sums != vars(self).get("sums"):
             vars(self).pop("frozen", None)
             vars(self)["sums"] = sums

@@ -73,8 +73,7 @@ class Linear:
         weight = self.weight.detach().to(self.dtype)
         if self.down is None or self.up is None:
             return weight
-        with torch.autocast(weight.device.type, enabled=False):  # a caller's would round the result
-            return torch.addmm(weight, self.up.to(self.dtype), self.down.to(self.dtype), alpha=self.scale)
+        return torch.addmm(weight, self.up.to(self.dtype), self.down.to(self.dtype), alpha=self.scale)
 
 
 def find_linears(module: Any, dtype: torch.dtype) -> Iterator[Linear]:

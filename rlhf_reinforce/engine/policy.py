@@ -44,14 +44,15 @@ class Policy(Network):
         merges = bool(kept) or self.has_room_for_a_copy()
         # Weights are kept for CUDA graphs, and there the compiler fuses the model's own layers.
         lean = merges and kept is None and self.fast and is_llama(self.base, linears)
-        if lean:
-            forwards |= lean_forwards(self.base, linears, sampling_stage)
-        for siblings in self._siblings if merges else ():
-            is_head = siblings[0].module is self.head.layer
-            if is_head and self.head.frozen:
-                forwards[self.head.layer] = self.head.frozen
-            elif is_head or not lean:
-                forwards |= fuse(siblings, kept)
+        with self.precision():  # a caller's autocast would round the merged weights
+            if lean:
+                forwards |= lean_forwards(self.base, linears, sampling_stage)
+            for siblings in self._siblings if merges else ():
+                is_head = siblings[0].module is self.head.layer
+                if is_head and self.head.frozen:
+                    forwards[self.head.layer] = self.head.frozen
+                elif is_head or not lean:
+                    forwards |= fuse(siblings, kept)
         # Other models may store tensors for later calls, and training could not use those made in inference mode.
         with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):
             yield
