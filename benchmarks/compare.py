@@ -65,16 +65,16 @@ def matrix_rate(dtype):
     """Operations a second on a large product, at its best."""
     import torch
 
-    from rlhf_reinforce.engine.device import prepack, product
+    from rlhf_reinforce.engine.products import packed_product, product
 
     from .sides import DEVICE, clock
 
     size = 8192 if DEVICE.type == "cuda" else 2048
     x = torch.randn(size, size, device=DEVICE).to(getattr(torch, dtype))
     times = []
-    for weight in [x, prepack(x)] * 20:
+    for multiply in [lambda rows: product(rows, x), packed_product(x, None)] * 20:
         started = clock()
-        product(x, weight)
+        multiply(x)
         times.append(clock() - started)
     return 2 * size**3 / min(times)
 

@@ -60,7 +60,7 @@ FAULTS = {
         "pass",
         UPDATE,
     ),
-    "a float32 head rounded to float16": ("engine/device.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
+    "a float32 head rounded to float16": ("engine/products.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
     "only the first stop id": ("engine/decoder.py", "== self.stop_ids)", "== self.stop_ids[:1])", SAMPLER),
     "a temperature ignored after the first token": ("engine/decoder.py", ", self.limits.temperature)", ")", SAMPLER),
     "rotary positions turned the wrong way": (

@@ -65,6 +65,7 @@ WORKLOADS = {
     "group-2": Workload(prompts=8, generations=2),
     "group-32": Workload(prompts=1, generations=32),
     "long-prompt": Workload(prompts=1, length=16, prompt_tokens=1000),
+    "long-both": Workload(prompts=1, length=256, prompt_tokens=1000),
     "system-prompt": Workload(prompts=4, generations=2, length=16, system_tokens=600),
     "long-tail": Workload(data="word_problems", length=256),
     "short-x10": Workload(data="word_problems", prompts=80, length=40, reward="math", peer=False),

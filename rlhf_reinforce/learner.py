@@ -3,7 +3,8 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -61,6 +62,12 @@ class Learner:
             self.optimizers["critic"] = Optimizer(weights, config, config.critic_learning_rate)
         self.midway = False  # True while the weights hold only a part of a step
 
+    def expecting(self) -> AbstractContextManager[None]:
+        """The context for a step's sampling and its update, in which the update may reuse the sampler's work."""
+        # A KL term starts at exactly 0 only if the policy and the reference are computed in the same way.
+        config = self.config
+        return self.policy.tracing(config.num_iterations == config.num_minibatches == 1 and not config.beta)
+
     def update(self, groups: Sequence[Group], step: int) -> tuple[Metrics, list[list[float]]]:
         """Returns the metrics and, by group, each completion's mean advantage."""
         config, batch = self.config, Batch.of(groups, self.config)
@@ -90,10 +97,12 @@ class Learner:
 
         @torch.no_grad()
         def look() -> None:
-            for part in self._passes(batch, range(len(batch.real))):
-                hidden = self.policy.hidden(part.families)
-                if in_reward:
-                    found[0, part.rows] = self._scores(part, hidden)[0] - self._reference(part)
+            passes = self._passes(batch, range(len(batch.real)))
+            if in_reward:
+                self._remember_reference(passes)
+            for part, hidden in self._run(passes):
+                if part.reference is not None:
+                    found[0, part.rows] = self._scores(part, hidden)[0] - part.reference
                 if self.critic is not None:
                     found[1, part.rows] = self._values(part, hidden)
 
@@ -123,7 +132,7 @@ class Learner:
         """This process's share of `rows`, in whole groups."""
         groups = self.world.share(batch.by_group(rows))
         queue, passes = (row for group in groups for row in group), []
-        for families in self.policy.micro_batches([batch.family(group) for group in groups]):
+        for families in self.policy.passes([batch.family(group) for group in groups]):
             own = list(islice(queue, sum(len(family.completions) for family in families)))
             real, device = batch.real[own], self.policy.device
             passes.append(Pass(own, families, real.to(device), batch.tokens[own][real].to(device)))
@@ -131,14 +140,26 @@ class Learner:
 
     @torch.no_grad()
     def _remember_old(self, minibatches: list[Minibatch]) -> None:
-        for part in (part for minibatch in minibatches for part in minibatch.passes):
-            part.old = self._scores(part, self.policy.hidden(part.families))[0]
+        for part, hidden in (pair for minibatch in minibatches for pair in self._run(minibatch.passes)):
+            part.old = self._scores(part, hidden)[0]
+
+    @torch.no_grad()
+    def _remember_reference(self, passes: list[Pass]) -> None:
+        with self.policy.using(self.reference):
+            for part, hidden in self._run(passes):
+                part.reference = self._scores(part, hidden)[0]
+
+    def _run(self, passes: list[Pass]) -> Iterator[tuple[Pass, Tensor]]:
+        """Each pass with its hidden states. How they round depends on its neighbours, so the list is always whole."""
+        return zip(passes, self.policy.each_hidden([part.families for part in passes]), strict=True)
 
     def _step(self, batch: Batch, estimate: est.Estimate, minibatch: Minibatch, step: int) -> Metrics:
         def backward() -> Metrics:
             for optimizer in self.optimizers.values():
                 optimizer.zero()
-            sums = [self._backward(part, batch, estimate, minibatch) for part in minibatch.passes]
+            if self.config.kl == "loss":
+                self._remember_reference([part for part in minibatch.passes if part.reference is None])
+            sums = [self._backward(*pair, batch, estimate, minibatch) for pair in self._run(minibatch.passes)]
             return {name: float(sum(each[name] for each in sums)) for name in (sums[0] if sums else ())}
 
         totals: Metrics = defaultdict(float)
@@ -153,16 +174,16 @@ class Learner:
                 logger.warning("Step %d: the %s's gradient is not finite, so its update was skipped.", step, name)
         return totals
 
-    def _backward(self, part: Pass, batch: Batch, estimate: est.Estimate, minibatch: Minibatch) -> dict[str, Tensor]:
+    def _backward(
+        self, part: Pass, hidden: Tensor, batch: Batch, estimate: est.Estimate, minibatch: Minibatch
+    ) -> dict[str, Tensor]:
         """Adds one pass's share to the gradient, and returns its share of the metrics."""
         config = self.config
         advantages, targets, weights, value_weights, sampled = (
             x[part.rows].float().to(self.policy.device)
             for x in (estimate.advantages, estimate.targets, minibatch.weights, minibatch.value_weights, batch.sampled)
         )
-        if config.kl == "loss" and part.reference is None:
-            part.reference = self._reference(part)
-        hidden, mask = self.policy.hidden(part.families), weights > 0
+        mask = weights > 0
         logprobs, *entropy = self._scores(part, hidden, entropy=config.entropy_coef > 0)
         if part.old is None:
             part.old = logprobs.detach()
@@ -186,11 +207,6 @@ class Learner:
     def _scores(self, part: Pass, hidden: Tensor, entropy: bool = False) -> list[Tensor]:
         scores = self.policy.head.score(hidden, part.tokens, self.config.temperature, entropy)
         return [part.spread(column) for column in scores.unbind(1)]
-
-    @torch.no_grad()
-    def _reference(self, part: Pass) -> Tensor:
-        with self.policy.using(self.reference):
-            return self._scores(part, self.policy.hidden(part.families))[0]
 
     def _values(self, part: Pass, hidden: Tensor) -> Tensor:
         assert self.critic is not None

@@ -59,11 +59,12 @@ class Trainer(Loop):
     def step(self) -> Step:
         """One step of training. It writes nothing."""
         started = perf_counter()
-        groups, sampled, position = self.actor.collect(
-            self.parts.prompts, self.position, self.parts.rewards, self.state
-        )
-        collected = perf_counter()
-        learned, advantages = self.learner.update(groups, self.steps + 1)
+        with self.learner.expecting():
+            groups, sampled, position = self.actor.collect(
+                self.parts.prompts, self.position, self.parts.rewards, self.state
+            )
+            collected = perf_counter()
+            learned, advantages = self.learner.update(groups, self.steps + 1)
         ended = perf_counter()
 
         drawn = sum(len(completion.ids) for group in sampled.groups for completion in group.completions)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 pytest.importorskip("triton")
 
-from rlhf_reinforce.engine import device, network  # noqa: E402
+from rlhf_reinforce.engine import network, products  # noqa: E402
 from rlhf_reinforce.engine.attention import Rule  # noqa: E402
 from rlhf_reinforce.engine.blocks import PackedAttention  # noqa: E402
 from rlhf_reinforce.engine.cache import Cache, PagedAttention  # noqa: E402
@@ -107,7 +107,7 @@ def stand_ins():
         library.impl("_flash_attention_backward", slow_flash_backward, "CPU")
         patch.setitem(kernel._paged_attention._backend_fns, None, slow_paged)
         patch.setattr(decoding, "capture", record)
-        patch.setattr(device, "_ONEDNN", False)
+        patch.setattr(products, "ONEDNN", False)
         yield
     torch._dynamo.reset()
 

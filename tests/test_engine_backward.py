@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn import functional as F
 
-from rlhf_reinforce.engine import device
+from rlhf_reinforce.engine import device, products
 from rlhf_reinforce.engine.attention import Rule
 from rlhf_reinforce.engine.blocks import PackedAttention
 from rlhf_reinforce.engine.packing import Family, pack
@@ -85,9 +85,9 @@ def test_what_a_layer_keeps_for_the_backward_pass_is_small_and_linear_in_the_tok
         assert 0 < numbers_kept(3, tokens) - numbers_kept(2, tokens) <= per_token * tokens
 
 
-@pytest.mark.parametrize("beats_blas", [False, device._ONEDNN])
-def test_float32_products_are_right_through_either_library(beats_blas, monkeypatch):
-    monkeypatch.setattr(device, "_BEATS_BLAS", beats_blas)
+@pytest.mark.parametrize("avx512", [False, device.ONEDNN])
+def test_float32_products_are_right_through_either_library(avx512, monkeypatch):
+    monkeypatch.setattr(products, "_AVX512", avx512)
     for kind, lora_r in [("llama", 16), ("llama", 0), ("gpt2", 16), ("gpt2", 0)]:
         trainer = make_trainer(tiny_model(kind), lora_r=lora_r)
         check_update(trainer, make_reference(trainer))
@@ -100,7 +100,7 @@ def test_a_frozen_weight_gives_float32_products_however_it_was_stored(stored, sc
     weight, x, bias = (torch.randn(shape, generator=generator) for shape in [(1100, 70), (2, 5, 70), (1100,)])
     weight, bias = (weight * scale).to(stored).nan_to_num().float(), bias * scale
     exact = F.linear(x.double(), weight.double(), bias.double())
-    assert relative_error(device.frozen_product(weight, bias)(x), exact) < 5e-7
+    assert relative_error(products.frozen_product(weight, bias)(x), exact) < 5e-7
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])

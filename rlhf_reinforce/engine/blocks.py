@@ -15,11 +15,13 @@ class _Block(NamedTuple):
     queries: slice
     keys: Tensor  # their places in the pack
     mask: Tensor  # [queries, keys]
+    keep: bool  # whether its weights are kept for the backward pass
 
 
 class PackedAttention:
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        self.pack, self.device = pack, device
+    def __init__(self, pack: Pack, device: torch.device, keep: bool = False) -> None:
+        """`keep` suits a caller whose backward pass follows each layer at once."""
+        self.pack, self.device, self.keep = pack, device, keep
         self.plans: dict[int | None, list[_Block]] = {}  # by window
 
     def __call__(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
@@ -29,10 +31,10 @@ class PackedAttention:
         return _Attend.apply(q, k.contiguous(), v.contiguous(), self.plans[rule.window], rule)[None]
 
     def _plan(self, rule: Rule, dtype: torch.dtype) -> Iterator[_Block]:
-        positions, reach = self.pack.positions, self.pack.reach
+        positions, reach, known = self.pack.positions, self.pack.reach, self.pack.known
         # Small blocks skip more of what the mask hides. That pays the more, the slower the products are.
         size = 64 if dtype == torch.float32 else 128
-        for start in range(0, len(reach), size):
+        for start in range(known, len(reach), size):
             end = min(start + size, len(reach))
             seen, i = self.pack.visible(start, end), torch.arange(start, end)[:, None]
             hidden = (seen > i) | (reach[seen] <= i) | rule.hides(positions[i] - positions[seen])
@@ -40,7 +42,8 @@ class PackedAttention:
             spare = (0, -int(needed.sum()) % _step(int(needed.sum())))
             hidden = F.pad(hidden[:, needed], spare, value=True)
             mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            yield _Block(slice(start, end), F.pad(seen[needed], spare).to(self.device), mask.to(self.device))
+            keys = F.pad(seen[needed], spare).to(self.device)
+            yield _Block(slice(start - known, end - known), keys, mask.to(self.device), self.keep and len(keys) <= 512)
 
 
 def _step(keys: int) -> int:
@@ -51,17 +54,18 @@ def _step(keys: int) -> int:
 class _Attend(torch.autograd.Function):
     """From q, k and v [heads, tokens, size] to [tokens, heads, size].
 
-    The backward pass works the weights out again, so what is kept for it grows with the tokens and not their square.
+    The backward pass works long rows of weights out again, so what it needs grows with the tokens, not their square.
     """
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, blocks: list[_Block], rule: Rule) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.blocks, ctx.rule = blocks, rule
+        ctx.blocks, ctx.rule, ctx.kept = blocks, rule, []
         out = q.new_empty(q.shape[1], len(q), v.shape[-1])
         for block in blocks:
             query, key, value = _gather(q, k, v, block)
             weights = _weights(torch.bmm(query, key.mT), block, rule)
+            ctx.kept.append(weights if block.keep and rule.cap is None else None)
             out.transpose(0, 1)[:, block.queries] = torch.bmm(weights, value).view(len(q), -1, v.shape[-1])
         return out
 
@@ -70,10 +74,11 @@ class _Attend(torch.autograd.Function):
         (q, k, v), rule = ctx.saved_tensors, ctx.rule
         of_q = torch.empty_like(q)
         of_k, of_v = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))  # a prompt's are sums of many blocks'
-        for block in ctx.blocks:
+        for block, weights in zip(ctx.blocks, ctx.kept, strict=True):
             query, key, value = _gather(q, k, v, block)
-            products, of_out = torch.bmm(query, key.mT), _stacked(grad.transpose(0, 1), block, len(k))
-            weights = _weights(products, block, rule)
+            of_out = _stacked(grad.transpose(0, 1), block, len(k))
+            if weights is None:
+                weights = _weights(products := torch.bmm(query, key.mT), block, rule)
             of_weights = torch.bmm(of_out, value.mT).to(weights.dtype)  # autocast may have halved it
             of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
             if rule.cap is not None:

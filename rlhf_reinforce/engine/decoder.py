@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     start: Tensor  # [rows]: the prompt's length
     length: Tensor  # [rows]: tokens drawn so far
     done: Tensor  # [rows]
-    past: Tensor  # [rows]: a label, which rows share if they agree in all but their last token
+    past: Tensor  # [rows]: a label, shared by rows that agree in all but their last token; after a step, its row run
     numbers: Tensor  # [rows, limit, 2]
     tokens: Tensor  # [rows, limit]
     logprobs: Tensor  # [rows, limit]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .device import exp, frozen_product, gpu_chunk_logits, product
+from .device import exp, gpu_chunk_logits
 from .linear import patched
+from .products import frozen_product, product
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .device import prepack, product
+from .products import packed_product, product
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 
@@ -121,13 +121,14 @@ def merge(siblings: list[Linear], kept: dict[Any, Tensor] | None = None) -> Call
     """
     weights = [linear.merged() for linear in siblings]
     biases = [bias for linear in siblings if (bias := linear.bias) is not None]
-    weight = prepack(torch.cat(weights) if len(weights) > 1 else weights[0])
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
     bias, dtype = torch.cat(biases) if biases else None, siblings[0].dtype
     if kept is not None and weight.data_ptr() != siblings[0].weight.data_ptr():  # never the model's own weight
         weight = kept.setdefault((siblings[0], "weight"), weight).copy_(weight)
     if kept is not None and bias is not None:
         bias = kept.setdefault((siblings[0], "bias"), bias).copy_(bias)
-    return lambda x: product(x if x.dtype == dtype else x.to(dtype), weight, bias)
+    packed = packed_product(weight, bias)
+    return lambda x: packed(x if x.dtype == dtype else x.to(dtype))
 
 
 def fuse(siblings: list[Linear], kept: dict[Any, Tensor] | None = None) -> Forwards:

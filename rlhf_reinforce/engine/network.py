@@ -18,6 +18,7 @@ from .device import best_batch_tokens, free_memory, keep_few_kernels, keep_freed
 from .linear import Forwards, find_linears, patched
 from .llama import is_llama, lean_forwards, training_stage
 from .packing import Family, Pack, micro_batches, pack, padded_batches
+from .products import best_rows_step
 
 
 class Network(ABC):
@@ -105,23 +106,24 @@ class Network(ABC):
             for name, weight in self.weights.items():
                 weight.data = own[name]
 
-    def micro_batches(self, families: Sequence[Family]) -> list[list[Family]]:
-        """Splits families, in order, into what one forward pass can take."""
+    def micro_batches(self, families: Sequence[Family], stretch: int = 0) -> list[list[Family]]:
+        """Splits families, in order, into what one pass can take. That may grow towards `stretch`, up to fourfold."""
         budget = self._budget(max((len(family.prompt) for family in families), default=0))
+        budget = self._asked or max(budget, min(stretch, 4 * budget))
         return micro_batches(families, budget) if self.fast else padded_batches(families, budget)
 
     def _budget(self, prompt: int) -> int:
-        """Left to us, a batch grows rather than compute a long prompt again for each of its completions."""
+        """Left to us, a batch grows to leave room for completions after a long prompt."""
         return self._asked or min(self._fits, max(best_batch_tokens(self.device), prompt * 3 // 2))
 
-    def pack(self, families: Sequence[Family]) -> Pack:
-        return pack(families, rounded=self.device.type == "cpu")
+    def pack(self, families: Sequence[Family], known: int = 0) -> Pack:
+        return pack(families, best_rows_step(self.device, self.dtype), known)
 
     def packed_states(self, packed: Pack, attend: Attend | None = None) -> Tensor:
         """The states of the pack's predictors."""
-        tokens, positions = packed.tokens[None].to(self.device), packed.positions[None].to(self.device)
+        tokens, positions = (x[None, packed.known :].to(self.device) for x in (packed.tokens, packed.positions))
         states = self.fast_states(tokens, positions, attend or self.attention(packed, self.device))
-        return states.squeeze(0)[packed.predictors.to(self.device)]
+        return states.squeeze(0)[(packed.predictors - packed.known).to(self.device)]
 
     def fast_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         # Without a mask, transformers would search the positions for packed sequences, and wait for the device.

@@ -63,16 +63,17 @@ class Pack:
     reach: Tensor  # [n], one past the token's last descendant
     predictors: Tensor  # for each completion token in order, the token whose output predicts it
     prompts: list[list[int]]  # where each prompt's tokens are
+    known: int  # so many first tokens are not run, since their keys and values are at hand
 
     def visible(self, start: int, end: int) -> Tensor:
         """The tokens that any of start..end-1 attends to."""
         return (self.reach[:end] > start).nonzero()[:, 0]
 
 
-def pack(families: Sequence[Family], rounded: bool = False) -> Pack:
+def pack(families: Sequence[Family], step: int = 1, known: int = 0) -> Pack:
     """A completion's last token predicts nothing, so it is left out.
 
-    `rounded` adds lone tokens to reach a round count, without which oneDNN loses a third of its speed.
+    Lone tokens bring the count to be run to a multiple of `step`, or in a small pack of a lower power of 2.
     """
     pairs = [(prompt, completion) for prompt, completions in families for completion in completions]
     sequences = [prompt + completion[:-1] for prompt, completion in pairs]
@@ -93,13 +94,15 @@ def pack(families: Sequence[Family], rounded: bool = False) -> Pack:
         previous = sequence
     for left in path:
         reach[left] = len(tokens)
-    spare = -len(tokens) % min(64, 2 ** max(0, len(tokens).bit_length() - 4)) if rounded else 0
+    spare = (known - len(tokens)) % min(step, 2 ** max(0, (len(tokens) - known).bit_length() - 3))
     reach += range(len(tokens) + 1, len(tokens) + spare + 1)
     tokens, positions = tokens + [0] * spare, positions + [0] * spare
     predictors = [token for index, (prompt, _) in enumerate(pairs) for token in paths[index][len(prompt) - 1 :]]
     firsts = accumulate((len(family.completions) for family in families), initial=0)
     prompts = [paths[first][: len(family.prompt)] for family, first in zip(families, firsts, strict=False)]
-    return Pack(torch.tensor(tokens), torch.tensor(positions), torch.tensor(reach), torch.tensor(predictors), prompts)
+    return Pack(
+        torch.tensor(tokens), torch.tensor(positions), torch.tensor(reach), torch.tensor(predictors), prompts, known
+    )
 
 
 def shared_length(a: list[int], b: list[int]) -> int:

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .blocks import PackedAttention
+from .device import spare_memory
 from .head import find_head
 from .linear import find_siblings, fuse, patched
 from .llama import is_llama, lean_forwards, sampling_stage
 from .network import Network
 from .packing import Family
+from .replay import Trace
+from .stem import Stem, stems
 
 
 class Policy(Network):
@@ -26,11 +31,30 @@ class Policy(Network):
             run = partial(self.base, input_ids=probe, attention_mask=probe + 1, use_cache=False)
             self._siblings, output = find_siblings(self.linears, run)
             self.head = find_head(self.base.get_output_embeddings(), lambda: run().logits, output.logits)
+        self.trace: Trace | None = None  # while `tracing`
 
     def width(self) -> int:
         """Of the states that `hidden` returns."""
         with torch.no_grad(), self.precision():
             return self.states(torch.zeros(1, 2, dtype=torch.long, device=self.device)).shape[-1]
+
+    @contextmanager
+    def tracing(self, wanted: bool) -> Iterator[None]:
+        """Within this, `hidden` reuses what the sampler computed. So the weights must not change between the two."""
+        # In bfloat16, merging rounds an adapter's small changes away, and only the learner's own pass has them.
+        exact = self.dtype == torch.float32 and self.device.type == "cpu"
+        if wanted and exact and self.fast and is_llama(self.base, {linear.module: linear for linear in self.linears}):
+            self.trace = self._trace
+            self.trace.clear()
+        try:
+            yield
+        finally:
+            self.trace = None
+
+    @cached_property
+    def _trace(self) -> Trace:
+        width = self.base.config.hidden_size
+        return Trace(self.layers, spare_memory(self.device, self.size) // (4 * width * len(self.layers)), width)
 
     def training(self) -> Any:
         self.head.refresh()
@@ -57,8 +81,35 @@ class Policy(Network):
         with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):
             yield
 
+    def passes(self, families: Sequence[Family]) -> list[list[Family]]:
+        """`micro_batches` for the learner. A replayed token takes far less memory, so a family need seldom be split."""
+        passes = []
+        for traced, members in groupby(families, self._is_traced):
+            own = list(members)
+            whole = max(len(family.prompt) + sum(map(len, family.completions)) for family in own)
+            passes += self.micro_batches(own, whole if traced else 0)
+        return passes
+
+    def _is_traced(self, family: Family) -> bool:
+        return self.trace is not None and self.trace.holds(family)
+
+    def each_hidden(self, batches: Sequence[Sequence[Family]]) -> Iterator[Tensor]:
+        """`hidden` of each batch. Take each one's backward pass before asking for the next, and read to the end."""
+        shares = self.fast and self.attention is PackedAttention and not self._layer_forwards
+        for start, run in stems(batches):
+            if start and shares and not any(self._is_traced(family) for batch in run for family in batch):
+                stem = Stem(self, start)
+                yield from map(stem.states, run)
+                stem.backward()
+            else:
+                yield from map(self.hidden, run)
+
     def hidden(self, families: Sequence[Family]) -> Tensor:
         """[completion tokens, width]: the state from which the head predicts each, having seen only those before it."""
+        if self.trace is not None and all(map(self.trace.holds, families)):
+            packed = self.pack(families)
+            with patched(self.trace.replaying(self.base, self.linears, families, packed)):
+                return self.packed_states(packed, PackedAttention(packed, self.device, keep=True))
         if self.fast:
             return self.packed_states(self.pack(families))
         # Padding on the right is harmless in any causal model, whatever state it keeps.

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .device import product
 from .linear import Linear
+from .products import product
 
 Prepare = Callable[..., Tensor]
 

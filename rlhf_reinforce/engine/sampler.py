@@ -12,10 +12,12 @@ from ..rollouts import Completion
 from .attention import Rule
 from .cache import PAGE, Cache, LayerShape, page_bytes
 from .decoder import Decoder
-from .device import free_memory
+from .device import spare_memory
 from .draw import Limits, Request
-from .packing import Family
+from .linear import patched
+from .packing import Family, Pack
 from .policy import Policy
+from .replay import Trace
 
 
 @dataclass
@@ -27,6 +29,7 @@ class _Job:
     own_pages: int  # for each completion: the prompt's last, partial page and the most that it may write
     tables: list[list[int]] = field(default_factory=list)
     completions: dict[int, Completion] = field(default_factory=dict)
+    slots: list[list[int]] = field(default_factory=list)  # where each one's tokens are in the trace, if there is one
 
     @property
     def pages(self) -> int:
@@ -46,14 +49,18 @@ class Sampler:
         with self.policy.sampling(self.merged):
             room = self.max_pages or self._pages_that_fit()
             jobs = [job for request in requests for job in self._jobs(request, limits, room)]
-            self._run(jobs, self._decoder(jobs, limits, room))
+            trace = self._trace(jobs, limits)
+            with patched(trace.recording() if trace else {}):
+                self._run(jobs, self._decoder(jobs, limits, room), trace)
         return [job.completions[member] for job in jobs for member in range(len(job.request.seeds))]
 
     def _pages_that_fit(self) -> int:
-        budget = free_memory(self.policy.device) // 2
-        if self.policy.device.type == "cpu":  # a larger cache takes longer to read than the weights do
-            budget = min(budget, max(2**30, 2 * self.policy.size))
-        return budget // page_bytes(self.shapes, self.policy.dtype)
+        return spare_memory(self.policy.device, self.policy.size) // page_bytes(self.shapes, self.policy.dtype)
+
+    def _trace(self, jobs: list[_Job], limits: Limits) -> Trace | None:
+        """The policy's, if it has room for the most that can come. Rounding a pass up less than doubles it."""
+        most = sum(2 * len(job.request.prompt) + len(job.request.seeds) * (limits.length - 1) for job in jobs)
+        return trace if (trace := self.policy.trace) and trace.has_room(most) else None
 
     def _jobs(self, request: Request, limits: Limits, room: int) -> list[_Job]:
         """One job, or several if the group is too large to run at once."""
@@ -73,20 +80,25 @@ class Sampler:
         cache = Cache(self.shapes, pages, self.policy.dtype, self.policy.device)
         return Decoder(self.policy, cache, rows, width, limits, any_greedy)
 
-    def _run(self, jobs: list[_Job], decoder: Decoder) -> None:
+    def _run(self, jobs: list[_Job], decoder: Decoder, trace: Trace | None) -> None:
         waiting, cache = deque(jobs), decoder.cache
         owners: list[tuple[_Job, int]] = []  # of each live row
         while waiting or owners:
             # Prompts are admitted several at a time, since a pass for a single one wastes the processor.
             if admitted := self._admit(waiting, decoder, least=max(1, len(owners) // 8)):
                 admitted.sort(key=lambda job: job.request.prompt)  # so that like starts meet in one pass
-                self._prefill(admitted, decoder)
+                self._prefill(admitted, decoder, trace)
                 owners += [(job, member) for job in admitted for member in range(len(job.tables))]
             else:
                 decoder.advance()
+                if trace:
+                    for (job, member), state in zip(owners, decoder.rows.past.tolist(), strict=False):
+                        job.slots[member].append(trace.latest[state])
             for row, mover, completion in decoder.retire():
                 job, member = owners[row]
                 job.completions[member] = completion
+                if trace:
+                    trace.paths[tuple(job.request.prompt + completion.ids[:-1])] = job.slots[member]
                 last = len(job.completions) == len(job.tables)
                 cache.free += job.tables[member][0 if last else job.shared_pages :]
                 if mover is not None:
@@ -111,17 +123,19 @@ class Sampler:
             job.tables = [shared + decoder.cache.take(job.own_pages) for _ in job.request.seeds]
         return fitting
 
-    def _prefill(self, jobs: list[_Job], decoder: Decoder) -> None:
+    def _prefill(self, jobs: list[_Job], decoder: Decoder, trace: Trace | None) -> None:
         """Computes each prompt once, and begins its rows."""
         queue = iter(jobs)
         for families in self.policy.micro_batches([Family(job.request.prompt, [[0]]) for job in jobs]):
-            batch = [next(queue) for _ in families]
-            hidden = self._cache_prompts(batch, families, decoder.cache)
+            batch, packed = [next(queue) for _ in families], self.policy.pack(families)
+            hidden = self._cache_prompts(batch, packed, decoder.cache)
+            if trace:
+                for job, places in zip(batch, packed.prompts, strict=True):
+                    job.slots = [[trace.latest[place] for place in places] for _ in job.tables]
             decoder.add([job.request for job in batch], [table for job in batch for table in job.tables], hidden)
 
-    def _cache_prompts(self, jobs: list[_Job], families: list[Family], cache: Cache) -> Tensor:
+    def _cache_prompts(self, jobs: list[_Job], packed: Pack, cache: Cache) -> Tensor:
         """Returns each prompt's last hidden state."""
-        packed = self.policy.pack(families)
         writes = [  # the first row writes the shared pages; each writes its own copy of the partial one
             (tokens[position], table[position // PAGE], position % PAGE)
             for job, tokens in zip(jobs, packed.prompts, strict=True)

@@ -1,0 +1,112 @@
+"""Matrix products, each through whichever of torch's libraries is fastest for its shape on this processor."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import quantized
+from torch.nn import functional as F
+
+from .device import ONEDNN, has_bfloat16
+
+Product = Callable[[Tensor], Tensor]
+
+# On AMD processors MKL stops at AVX2. Up to there it is as fast as oneDNN, and on large or transposed matrices faster.
+_AVX512 = ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ops: Any = torch.ops.mkldnn
+_PLAIN = ("none", [], "")  # no operation fused after the product
+_POINTWISE = ([0, 0], [1, 1], [1, 1], 1)  # a convolution's padding, stride, dilation and groups
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, through oneDNN where that beats the BLAS that torch would call."""
+    if _AVX512 and weight.is_cpu and weight.dtype == torch.float32 and x.numel():
+        return _Product.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def packed_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """`F.linear` without gradients. On CPU it holds a copy of the weight, laid out for a few dozen rows."""
+    if _uses_onednn(weight) and weight.dtype == torch.float32 and not _AVX512:
+        return partial(_convolve, _as_filter(weight, 1, 32), bias)
+    return _packed_linear(weight, bias)
+
+
+def frozen_product(weight: Tensor, bias: Tensor | None) -> Product:
+    """The same, for a large weight that never changes.
+
+    Most checkpoints hold 16 bits a weight. In float32 those can be read at half the size and give the same products.
+    """
+    halvable = weight.dtype == torch.float32 and _uses_onednn(weight) and quantized.engine in ("x86", "fbgemm")
+    if halvable and all(torch.dist(part, part.half()) <= 2**-25 * part.norm() for part in weight.split(1024)):
+        halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x.float(), halved)
+    packed = _packed_linear(weight, bias)
+    return lambda x: packed(x.to(weight.dtype))
+
+
+def best_rows_step(device: torch.device, dtype: torch.dtype) -> int:
+    """What a count of rows should be a multiple of. At other counts oneDNN loses a third of its speed."""
+    return 1 if device.type != "cpu" else 64 if _AVX512 or dtype != torch.float32 else 16
+
+
+def _uses_onednn(weight: Tensor) -> bool:
+    suits = weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bfloat16(weight.device))
+    return ONEDNN and weight.is_cpu and suits
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None) -> Product:
+    if not _uses_onednn(weight):
+        return lambda x: F.linear(x, weight, bias)
+    packed = _ops._reorder_linear_weight(weight.contiguous(), 32)
+    return lambda x: _ops._linear_pointwise.default(x, packed, bias, *_PLAIN)
+
+
+def _convolve(filter_: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """Takes the rows as pixels. oneDNN's 1×1 convolution has tiles that fit AVX2's registers, and its product not."""
+    outputs, width = filter_.shape[:2]
+    rows = x.numel() // width
+    count, height = _images(outputs, width, rows, torch.get_num_threads())
+    pixels = x if count * height == rows else F.pad(x.reshape(rows, width), (0, 0, 0, count * height - rows))
+    images = pixels.reshape(count, height, 1, width).permute(0, 3, 1, 2)
+    out = _ops._convolution_pointwise.default(images, filter_, bias, *_POINTWISE, *_PLAIN).permute(0, 2, 3, 1)
+    return (out if pixels is x else out.flatten(0, 2)[:rows]).reshape(*x.shape[:-1], outputs)
+
+
+@cache
+def _images(outputs: int, width: int, rows: int, threads: int) -> tuple[int, int]:
+    """How many images of what height to make. oneDNN wants another layout for some, and would convert at each call."""
+    heights = [rows, -(-rows // 4) * 4, -(-rows // 16) * 16] if rows <= 256 else []
+    shapes = ((-(-rows // height), height) for height in [*filter(None, heights), 64] if height != 64 or rows > 32)
+    wanted = _layout(outputs, width, 1, 32, threads)
+    return next((shape for shape in shapes if _layout(outputs, width, *shape, threads) == wanted), (-(-rows // 32), 32))
+
+
+@cache
+def _layout(outputs: int, width: int, count: int, height: int, threads: int) -> list[int]:
+    return _ops._get_mkldnn_serialized_md(
+        _as_filter(torch.empty(outputs, width, dtype=torch.float32), count, height)
+    ).tolist()
+
+
+def _as_filter(weight: Tensor, count: int, height: int) -> Tensor:
+    return _ops._reorder_convolution_weight(weight[..., None, None], *_POINTWISE, [count, weight.shape[1], height, 1])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _ops._linear_pointwise.default(x, weight, bias, *_PLAIN)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.reshape(-1, len(weight))
+        return (
+            product(grad, weight.T) if needs[0] else None,
+            product(rows.T, x.reshape(len(rows), -1).T) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
