@@ -4,7 +4,7 @@ At decoding size an operation costs more to launch than to do. The self-check ho
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,17 +90,8 @@ def _layer(layer: Any, linears: Mapping[nn.Module, Linear], make_stage: MakeStag
 
 
 def _norm(eps: float, x: Tensor, weight: Tensor) -> Tensor:
-    x = x.to(weight.dtype)
-    if torch.is_grad_enabled() or x.dtype != torch.float32 or not x.is_cpu:
-        return torch.rms_norm(x, weight.shape, weight, eps)
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)  # on CPU, `rms_norm` is seven operations
-    return (x * torch.addcmul(_scalar(eps), length, length, value=1 / x.shape[-1]).rsqrt_()).mul_(weight)
-
-
-@cache
-def _scalar(value: float) -> Tensor:
-    return torch.tensor(value, device="cpu")
+    return torch.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up if torch.is_grad_enabled() else F.silu(gate).mul_(up)
+    return F.silu(gate) * up

@@ -1,7 +1,7 @@
 """Matrix products, each through whichever of torch's libraries is fastest for its shape on this processor."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -29,7 +29,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Product:
     """`F.linear` without gradients. On CPU it holds a copy of the weight, laid out for a few dozen rows."""
-    if _uses_onednn(weight) and weight.dtype == torch.float32 and not _AVX512:
+    small = weight.numel() <= 2**24  # `_layout` makes a filter of this size for each count of rows
+    if small and _uses_onednn(weight) and weight.dtype == torch.float32 and not _AVX512:
         return partial(_convolve, _as_filter(weight, 1, 32), bias)
     return _packed_linear(weight, bias)
 
@@ -67,21 +68,26 @@ def _packed_linear(weight: Tensor, bias: Tensor | None) -> Product:
 def _convolve(filter_: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """Takes the rows as pixels. oneDNN's 1×1 convolution has tiles that fit AVX2's registers, and its product not."""
     outputs, width = filter_.shape[:2]
-    rows = x.numel() // width
-    count, height = _images(outputs, width, rows, torch.get_num_threads())
-    pixels = x if count * height == rows else F.pad(x.reshape(rows, width), (0, 0, 0, count * height - rows))
+    if not (rows := x.numel() // width):  # an expert that no token chose
+        return x.new_empty(*x.shape[:-1], outputs)
+    count, height, padded = _images(outputs, width, rows, torch.get_num_threads())
+    pixels = x if padded is None else x.reshape(rows, width).index_select(0, padded)
     images = pixels.reshape(count, height, 1, width).permute(0, 3, 1, 2)
-    out = _ops._convolution_pointwise.default(images, filter_, bias, *_POINTWISE, *_PLAIN).permute(0, 2, 3, 1)
-    return (out if pixels is x else out.flatten(0, 2)[:rows]).reshape(*x.shape[:-1], outputs)
+    out = _ops._convolution_pointwise.default(images, filter_, bias, *_POINTWISE, *_PLAIN)
+    return out.permute(0, 2, 3, 1).contiguous().resize_(*x.shape[:-1], outputs)  # in place, and without the padding
 
 
-@cache
-def _images(outputs: int, width: int, rows: int, threads: int) -> tuple[int, int]:
-    """How many images of what height to make. oneDNN wants another layout for some, and would convert at each call."""
-    heights = [rows, -(-rows // 4) * 4, -(-rows // 16) * 16] if rows <= 256 else []
-    shapes = ((-(-rows // height), height) for height in [*filter(None, heights), 64] if height != 64 or rows > 32)
+@lru_cache(maxsize=4096)
+def _images(outputs: int, width: int, rows: int, threads: int) -> tuple[int, int, Tensor | None]:
+    """How many images of what height to make and, if the rows do not fill them, each pixel's row.
+
+    For some heights oneDNN wants another layout of the filter, and would convert it at every call.
+    """
     wanted = _layout(outputs, width, 1, 32, threads)
-    return next((shape for shape in shapes if _layout(outputs, width, *shape, threads) == wanted), (-(-rows // 32), 32))
+    heights = [rows, rows + -rows % 4, rows + -rows % 16] if rows <= 256 else [64]
+    height = next((h for h in heights if _layout(outputs, width, -(-rows // h), h, threads) == wanted), 32)
+    count = -(-rows // height)
+    return count, height, torch.arange(count * height, device="cpu") % rows if rows % height else None
 
 
 @cache

@@ -12,6 +12,7 @@ from .notation import MAX_LENGTH, Answer, half_width, is_plain, read
 _SOLUTION = re.compile(r"\\boxed|\\fbox|####|<answer>|[Aa]nswer(?: is|:)|^A:", re.MULTILINE)
 _PLACEHOLDER = re.compile(r"n/?a|nan|null|none|unknown|tbd|todo|inf", re.IGNORECASE)
 _NUMERAL = re.compile(r"(?<![\w\\])\d[\dA-F]*_")  # 52_8, whose base math-verify ignores
+_ANY_MARK = re.compile(r'[\\#\["]|<[a-z|/]')
 _BEYOND_ARITHMETIC = re.compile(r"[=^!]|\\(?!times|cdot|div)")
 _UNDONE = re.compile(r"\\(?:sum|prod|i+nt|lim)(?![a-z])")
 _OPTION = re.compile(r"\(?([A-E])\) *(.+)")
@@ -20,7 +21,10 @@ _COMPOUND = re.compile(r"\\frac\{-?1\}\{1\}|\\sqrt\{1\}|1\^\{-?1\}|\(-?1\)|1[-+/
 
 
 def readable(gold: Any) -> bool:
-    return is_plain(str(gold)) or gold_answer(gold) is not None
+    """Answers quickly for a number, alone or after working that marks no other answer, as GSM8K has them."""
+    working, _, last = str(gold).rpartition("\n#### ")
+    quick = is_plain(last) and working.isascii() and not _ANY_MARK.search(working)
+    return quick or gold_answer(gold) is not None
 
 
 def gold_answer(gold: Any) -> Answer | None:
