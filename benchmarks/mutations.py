@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 UPDATE, SAMPLER = ["test_update.py", "test_estimators.py"], ["test_engine_sampler.py", "test_update.py"]
+REUSE = ["test_engine_reuse.py"]
 # What goes wrong: the file, the text, its replacement, and the tests to try.
 FAULTS = {
     "a flipped sign": ("estimators/losses.py", "return -torch.where(clipped", "return torch.where(clipped", UPDATE),
@@ -61,6 +62,19 @@ FAULTS = {
         UPDATE,
     ),
     "a float32 head rounded to float16": ("engine/products.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
+    "a shared prompt with no gradient": ("engine/policy.py", "stem.backward()", "pass", REUSE),
+    "recorded states read one token late": (
+        "engine/sampler.py",
+        "trace.latest[place]",
+        "trace.latest[place - 1]",
+        REUSE,
+    ),
+    "recorded states used for a second update": (
+        "learner.py",
+        "config.num_iterations == config.num_minibatches == 1",
+        "True",
+        REUSE,
+    ),
     "only the first stop id": ("engine/decoder.py", "== self.stop_ids)", "== self.stop_ids[:1])", SAMPLER),
     "a temperature ignored after the first token": ("engine/decoder.py", ", self.limits.temperature)", ")", SAMPLER),
     "rotary positions turned the wrong way": (

@@ -64,9 +64,10 @@ class Learner:
 
     def expecting(self) -> AbstractContextManager[None]:
         """The context for a step's sampling and its update, in which the update may reuse the sampler's work."""
-        # A KL term starts at exactly 0 only if the policy and the reference are computed in the same way.
         config = self.config
-        return self.policy.tracing(config.num_iterations == config.num_minibatches == 1 and not config.beta)
+        once = config.num_iterations == config.num_minibatches == 1
+        # A KL term starts at exactly 0 only if the policy and the reference are computed in the same way.
+        return self.policy.tracing(once and not config.beta and not config.gradient_checkpointing)
 
     def update(self, groups: Sequence[Group], step: int) -> tuple[Metrics, list[list[float]]]:
         """Returns the metrics and, by group, each completion's mean advantage."""

@@ -15,13 +15,14 @@ from .tiny import tiny_model
 
 
 @pytest.mark.parametrize("rule", [Rule(0.4, None, None), Rule(0.4, 20, None), Rule(0.9, None, 1.5)], ids=str)
-def test_attention_over_a_pack_has_the_gradient_of_a_plain_masked_softmax(rule):
+@pytest.mark.parametrize("keep", [False, True])
+def test_attention_over_a_pack_has_the_gradient_of_a_plain_masked_softmax(rule, keep):
     packed = pack([Family([1] * 70, [[n] * 45 for n in range(2, 5)]), Family([1] * 9 + [7] * 30, [[2] * 20, [3]])])
     generator, count = torch.Generator().manual_seed(0), len(packed.tokens)
     shapes = [(1, 6, count, 8), (1, 2, count, 8), (1, 2, count, 5)]
     q, k, v = inputs = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
     grad = torch.randn(1, count, 6, 5, generator=generator)
-    ours = PackedAttention(packed, q.device)(None, q, k, v, rule)
+    ours = PackedAttention(packed, q.device, keep)(None, q, k, v, rule)
 
     place, distance = torch.arange(count), packed.positions[:, None] - packed.positions
     seen = (place <= place[:, None]) & (place[:, None] < packed.reach) & (distance < (rule.window or count))
@@ -91,6 +92,19 @@ def test_float32_products_are_right_through_either_library(avx512, monkeypatch):
     for kind, lora_r in [("llama", 16), ("llama", 0), ("gpt2", 16), ("gpt2", 0)]:
         trainer = make_trainer(tiny_model(kind), lora_r=lora_r)
         check_update(trainer, make_reference(trainer))
+
+
+@pytest.mark.parametrize("avx512", [False, device.ONEDNN])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_packed_weight_gives_the_product_for_any_count_of_rows(avx512, biased, monkeypatch):
+    monkeypatch.setattr(products, "_AVX512", avx512)
+    generator = torch.Generator().manual_seed(0)
+    weight, bias = torch.randn(120, 70, generator=generator), torch.randn(120, generator=generator) if biased else None
+    multiply = products.packed_product(weight, bias)
+    for shape in [*((rows, 1) for rows in range(1, 36)), (1, 257), (3, 100), (64,)]:
+        x = torch.randn(*shape, 90, generator=generator)[..., 20:]  # not contiguous
+        torch.testing.assert_close(multiply(x), F.linear(x, weight, bias), atol=1e-4, rtol=0)
+    assert multiply(torch.zeros(0, 70)).shape == (0, 120)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf_reinforce.rewards import extracted_answer, math_reward, symbolic
+from rlhf_reinforce.rewards import extracted_answer, math_reward, symbolic, verifier
 
 TOWER = r"\boxed{9^{9^{9^{9^{9}}}}}"
 ENDLESS = r"\boxed{(99999^{99999})^{99999}}"
@@ -431,3 +431,29 @@ def test_an_unguarded_script_runs_once_and_nothing_imports_torch(tmp_path, pytes
     environment = {"PYTHONPATH": f"{tmp_path}:{pytestconfig.rootpath}"}
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, env=environment)
     assert (done.stdout, done.stderr) == ("[1.0] False\n", "")
+
+
+PIECES = [
+    "so",
+    " ",
+    "\n",
+    "<<2*3=6>>",
+    "<",
+    "<think>",
+    "[THINK]",
+    "<answer>",
+    "</answer>",
+    r"\boxed{",
+    "}",
+    "#### ",
+    "7",
+]
+
+
+@given(
+    st.lists(st.sampled_from([*PIECES, "The answer is ", '{"answer": ', "A:", "＃", "**", "."]), max_size=8),
+    st.sampled_from(["18", "-1,250.5", "0", "x +", ""]),
+)
+def test_the_quick_reading_of_a_worked_gold_answer_agrees_with_the_full_one(working, last):
+    gold = f"{''.join(working)}\n#### {last}"
+    assert verifier.readable(gold) == (verifier.gold_answer(gold) is not None)

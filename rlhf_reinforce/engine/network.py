@@ -109,7 +109,7 @@ class Network(ABC):
     def micro_batches(self, families: Sequence[Family], stretch: int = 0) -> list[list[Family]]:
         """Splits families, in order, into what one pass can take. That may grow towards `stretch`, up to fourfold."""
         budget = self._budget(max((len(family.prompt) for family in families), default=0))
-        budget = self._asked or max(budget, min(stretch, 4 * budget))
+        budget = self._asked or max(budget, min(stretch, 4 * budget, self._fits))
         return micro_batches(families, budget) if self.fast else padded_batches(families, budget)
 
     def _budget(self, prompt: int) -> int:

@@ -16,7 +16,7 @@ Product = Callable[[Tensor], Tensor]
 # On AMD processors MKL stops at AVX2. Up to there it is as fast as oneDNN, and on large or transposed matrices faster.
 _AVX512 = ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ops: Any = torch.ops.mkldnn
-_PLAIN = ("none", [], "")  # no operation fused after the product
+_PLAIN: Any = ("none", [], "")  # no operation fused after the product
 _POINTWISE = ([0, 0], [1, 1], [1, 1], 1)  # a convolution's padding, stride, dilation and groups
 
 

@@ -30,7 +30,7 @@ class Stem:
 
     def __init__(self, network: Network, tokens: list[int]) -> None:
         self.network, self.length = network, len(tokens)
-        self.made: dict[nn.Module, list[Tensor]] = {}
+        self.made = made = dict[nn.Module, list[Tensor]]()
         packed = network.pack([Family(tokens, [[0]])])
         attention = PackedAttention(packed, network.device)
 
@@ -38,7 +38,6 @@ class Stem:
             made.setdefault(layer, [x[:, :, : len(tokens)] for x in (k, v)])  # checkpointing runs a layer twice
             return attention(layer, q, k, v, rule)
 
-        made = self.made
         network.packed_states(packed, attend)
         self.held = {
             layer: [x.detach().float().requires_grad_(x.requires_grad) for x in pair] for layer, pair in made.items()
@@ -57,5 +56,5 @@ class Stem:
 
     def backward(self) -> None:
         pairs = (pair for layer in self.made for pair in zip(self.made[layer], self.held[layer], strict=True))
-        if reached := [(made, held.grad.to(made.dtype)) for made, held in pairs if held.grad is not None]:
-            torch.autograd.backward(*zip(*reached, strict=True))
+        if grads := {made: held.grad.to(made.dtype) for made, held in pairs if held.grad is not None}:
+            torch.autograd.backward(list(grads), list(grads.values()))
