@@ -2,7 +2,9 @@
 
 from collections import Counter
 
+import psutil
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
 
 from rlhf_reinforce.engine import policy, replay, stem
@@ -92,9 +94,19 @@ def test_steps_that_cannot_be_replayed_are_not(settings, used):
 
 
 def test_a_step_too_large_to_record_is_computed_afresh(monkeypatch, used):
-    monkeypatch.setattr(policy, "spare_memory", lambda *_: 100 * 2 * 32 * 4)  # 100 tokens
+    monkeypatch.setattr(policy, "trace_memory", lambda *_: 100 * 2 * 32 * 4)  # 100 tokens
     check_steps(make_trainer())
     assert not used
+
+
+def test_the_memory_that_is_free_does_not_change_how_a_step_rounds(monkeypatch):
+    roomy, tight = make_trainer(), make_trainer()
+    roomy.step()
+    memory = psutil.virtual_memory()._replace(available=2**20)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    tight.step()
+    assert tight.parts.policy._trace.slots == roomy.parts.policy._trace.slots
+    assert torch.equal(flat(tight.model), flat(roomy.model))
 
 
 def test_groups_that_were_not_recorded_are_computed_beside_those_that_were(used):

@@ -38,10 +38,15 @@ def free_memory(device: torch.device) -> int:
     return (psutil.virtual_memory() if trimmed else memory).available
 
 
-def spare_memory(device: torch.device, model_bytes: int) -> int:
-    """What a cache may take. On CPU, a larger one would take longer to read than the weights do."""
+def cache_memory(device: torch.device, model_bytes: int) -> int:
+    """What the KV cache may take. On CPU, a larger one would take longer to read than the weights do."""
     half = free_memory(device) // 2
     return min(half, max(2**30, 2 * model_bytes)) if device.type == "cpu" else half
+
+
+def trace_memory(model_bytes: int) -> int:
+    """It decides how a step rounds, so it must not depend on what is free: a resumed run has to decide alike."""
+    return min(psutil.virtual_memory().total // 16, max(2**30, 2 * model_bytes))
 
 
 def keep_freed_memory() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from .blocks import PackedAttention
-from .device import free_memory, spare_memory
+from .device import trace_memory
 from .head import find_head
 from .linear import find_siblings, fuse, patched
 from .llama import is_llama, lean_forwards, sampling_stage
@@ -53,10 +53,8 @@ class Policy(Network):
 
     @cached_property
     def _trace(self) -> Trace:
-        # It fills while the merged weights and the KV cache are there too, and they may take 3/4 of what is free.
-        room = min(spare_memory(self.device, self.size), free_memory(self.device) // 8)
         width = self.base.config.hidden_size
-        return Trace(self.layers, room // (4 * width * len(self.layers)), width)
+        return Trace(self.layers, trace_memory(self.size) // (4 * width * len(self.layers)), width)
 
     def training(self) -> Any:
         self.head.refresh()

@@ -57,8 +57,8 @@ class Trace:
         lean: Mapping[nn.Module, Any] = lean_forwards(model, parts, training_stage)
 
         def replay(layer: nn.Module, x: Tensor, **inputs: Any) -> Tensor:
-            trained = [weight for weight in layer.parameters() if weight.requires_grad]
-            return _Replay.apply(partial(lean[layer], **inputs), self.outputs[layer][slots][None], x, *trained)
+            learns = torch.empty(0, requires_grad=any(weight.requires_grad for weight in layer.parameters()))
+            return _Replay.apply(partial(lean[layer], **inputs), self.outputs[layer][slots][None], x, learns)
 
         return {layer: partial(replay, layer) for layer in self.outputs}
 
@@ -71,10 +71,10 @@ class _Unread(Linear):
 
 
 class _Replay(torch.autograd.Function):
-    """A layer whose output is known. Its trained weights are inputs only so that autograd comes here."""
+    """A layer whose output is known. `learns` brings autograd here for the layer's weights, even if `x` would not."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Callable[[Tensor], Tensor], known: Tensor, x: Tensor, *trained: Tensor) -> Tensor:
+    def forward(ctx: Any, layer: Callable[[Tensor], Tensor], known: Tensor, x: Tensor, learns: Tensor) -> Tensor:
         ctx.layer = layer
         ctx.save_for_backward(x)
         return known.detach()
@@ -85,4 +85,4 @@ class _Replay(torch.autograd.Function):
         with torch.enable_grad():
             out = ctx.layer(x)
         out.backward(grad)
-        return None, None, x.grad, *[None] * len(ctx.needs_input_grad[3:])
+        return None, None, x.grad, None

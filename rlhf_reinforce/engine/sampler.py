@@ -12,7 +12,7 @@ from ..rollouts import Completion
 from .attention import Rule
 from .cache import PAGE, Cache, LayerShape, page_bytes
 from .decoder import Decoder
-from .device import spare_memory
+from .device import cache_memory
 from .draw import Limits, Request
 from .linear import patched
 from .packing import Family, Pack
@@ -55,7 +55,7 @@ class Sampler:
         return [job.completions[member] for job in jobs for member in range(len(job.request.seeds))]
 
     def _pages_that_fit(self) -> int:
-        return spare_memory(self.policy.device, self.policy.size) // page_bytes(self.shapes, self.policy.dtype)
+        return cache_memory(self.policy.device, self.policy.size) // page_bytes(self.shapes, self.policy.dtype)
 
     def _trace(self, jobs: list[_Job], limits: Limits) -> Trace | None:
         """The policy's, if it has room for the most that can come. Rounding a pass up less than doubles it."""

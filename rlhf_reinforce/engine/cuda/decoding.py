@@ -135,6 +135,9 @@ class StaticSampler(Sampler):
         self.decoder = None
         self.merged.clear()
 
+    def _trace(self, *_: Any) -> None:
+        """Its steps run idle rows too, and a graph's replay would record nothing."""
+
     def _pages_that_fit(self) -> int:
         return super()._pages_that_fit() + (self.decoder.pages // 2 if self.decoder else 0)
 
