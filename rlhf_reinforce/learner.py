@@ -160,7 +160,9 @@ class Learner:
                 optimizer.zero()
             if self.config.kl == "loss":
                 self._remember_reference([part for part in minibatch.passes if part.reference is None])
-            sums = [self._backward(*pair, batch, estimate, minibatch) for pair in self._run(minibatch.passes)]
+            # Unlike a loop's variable, `map` lets go of a pass's graph, whose nodes would fragment the next one's heap.
+            states = self.policy.each_hidden([part.families for part in minibatch.passes])
+            sums = list(map(partial(self._backward, batch, estimate, minibatch), states, minibatch.passes))
             return {name: float(sum(each[name] for each in sums)) for name in (sums[0] if sums else ())}
 
         totals: Metrics = defaultdict(float)
@@ -176,7 +178,7 @@ class Learner:
         return totals
 
     def _backward(
-        self, part: Pass, hidden: Tensor, batch: Batch, estimate: est.Estimate, minibatch: Minibatch
+        self, batch: Batch, estimate: est.Estimate, minibatch: Minibatch, hidden: Tensor, part: Pass
     ) -> dict[str, Tensor]:
         """Adds one pass's share to the gradient, and returns its share of the metrics."""
         config = self.config

@@ -3,6 +3,7 @@
 The backward pass then runs one layer at a time, as under checkpointing, and leaves out the product that ends each.
 """
 
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -19,8 +20,10 @@ class Trace:
     """Each layer's output for each token that the sampler ran. A token's row in them is its slot."""
 
     def __init__(self, layers: Sequence[nn.Module], slots: int, width: int) -> None:
-        # Only the rows that are written take memory.
-        self.outputs = {layer: torch.empty(slots, width, dtype=torch.float32, device="cpu") for layer in layers}
+        # Only the rows that are written take memory. `torch.empty` could get freed pages, and keep them idle.
+        pages = mmap.mmap(-1, 4 * len(layers) * slots * width, access=mmap.ACCESS_COPY)
+        whole = torch.frombuffer(pages, dtype=torch.float32).view(len(layers), slots, width)
+        self.outputs = dict(zip(layers, whole, strict=True))
         self.first, self.slots = layers[0], slots
         self.paths: dict[tuple[int, ...], list[int]] = {}  # each whole sequence's slots
         self.latest = range(0)  # those of the last forward pass
