@@ -2,9 +2,7 @@ import errno
 import json
 import logging
 import os
-import random
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -248,39 +246,58 @@ def test_a_kill_between_the_renames_of_a_replacement_loses_nothing():
     assert train(2, resume=True).step == 2
 
 
-ENDLESS = """
+# Resumes a copy of run/ in folder N and kills it before its Nth file operation, for each N, until a copy ends unharmed.
+KILLED = """
+import itertools, os, shutil, signal, sys
 from rlhf_reinforce import Config
-from rlhf_reinforce.runs import Checkpoint, Run, checkpoints
-import sys
+from rlhf_reinforce.runs import Checkpoint, Run, files
 assert not {"torch", "plotly"} & set(sys.modules)
-with Run(Config(output_dir="run", max_steps=10**6, save_total_limit=1), True) as run:
-    run.begin()
-    print(flush=True)
-    for step in range(max(checkpoints.by_step(run.folder), default=0) + 1, 10**6):
-        run.log(step, {"reward": step})
-        for _ in range(2):
-            run.save(Checkpoint(step, {}, {}), lambda folder: (folder / "weights").write_text(str(step) * 9999))
+files.sync = lambda path: None  # it guards against a power cut, which this is not
+
+def resume(fatal):
+    operations = itertools.count(1)
+
+    def hook(event, _):
+        if event in ("open", "os.rename", "os.mkdir", "os.remove", "os.rmdir") and next(operations) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with Run(Config(output_dir="run", max_steps=10, save_total_limit=1), True) as run:
+        sys.addaudithook(hook)
+        run.begin()
+        run.log(2, {"reward": 2})
+        for _ in range(2):  # the second replaces the first
+            run.save(Checkpoint(2, {}, {}), lambda folder: (folder / "weights").write_text("2"))
+        os._exit(0)
+
+for fatal in itertools.count(1):
+    shutil.copytree("run", f"{fatal}/run")
+    if not os.fork():
+        os.chdir(str(fatal))
+        resume(fatal)
+    if (ending := os.waitstatus_to_exitcode(os.wait()[1])) != -signal.SIGKILL:
+        sys.exit(ending)
 """
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
-def test_a_kill_during_saves_leaves_a_whole_checkpoint_and_no_lock(caplog):
-    moments, reached = random.Random(0), 0
-    for _ in range(6):
-        with subprocess.Popen([sys.executable, "-c", ENDLESS], stdout=subprocess.PIPE) as process:
-            process.stdout.readline()
-            while max(saved(), default=0) <= reached and process.poll() is None:
-                time.sleep(0.005)
-            time.sleep(moments.uniform(0, 0.05))
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-        with Run(CONFIG.replace(max_steps=10**6, save_total_limit=1), True) as run:
+def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint_and_no_lock(caplog, monkeypatch):
+    with begun(CONFIG) as run:
+        run.log(1, {"reward": 1})
+        run.save(Checkpoint(1, {}, {}), lambda folder: (folder / "weights").write_text("1"))
+    subprocess.run([sys.executable, "-c", KILLED], check=True)
+    steps, names = [], set()
+    for folder in sorted(Path.cwd().glob("[0-9]*"), key=lambda path: int(path.name)):
+        monkeypatch.chdir(folder)
+        with Run(CONFIG, True) as run:
             start = run.restore()
+            assert (start.folder / "weights").read_text() == str(start.step)
             run.begin()
-        assert start.step > reached and (start.folder / "weights").read_text() == str(start.step) * 9999
-        reached = start.step
-        assert [line["step"] for line in lines("metrics.jsonl")] == list(range(1, reached + 1))
+        assert Path(f"run/checkpoint-{start.step}/weights").read_text() == str(start.step)
+        assert [line["step"] for line in lines("metrics.jsonl")] == list(range(1, start.step + 1))
         assert not list(Path("run").glob(".*-*")) and "damaged" not in caplog.text
+        steps.append(start.step)
+        names.add(start.folder.name)
+    assert steps == sorted(steps) and names == {"checkpoint-1", "checkpoint-2", ".replaced-checkpoint-2"}
 
 
 def test_any_value_is_logged_as_strict_json():

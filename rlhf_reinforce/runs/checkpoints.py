@@ -24,7 +24,7 @@ class Checkpoint:
     step: int
     tensors: "dict[str, Tensor]"
     state: dict[str, Any]  # anything that JSON holds
-    folder: Path | None = None  # where it was restored from
+    folder: Path | None = None  # where it was restored from, until `Run.begin` puts the run folder in order
 
 
 def write(target: Path, checkpoint: Checkpoint, settings: dict[str, Any], write_model: ModelWriter | None) -> None:
