@@ -57,11 +57,17 @@ FAULTS = {
     ),
     "no gradient through an adapter to its input": (
         "engine/projection.py",
-        "of_rows.addmm_(of_low, linear.down.to(grad.dtype))",
+        "of_rows.addmm_(of_low, downs)",
         "pass",
         UPDATE,
     ),
     "a float32 head rounded to float16": ("engine/products.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
+    "threads' shares of the vocabulary weighted alike": (
+        "engine/products.py",
+        "totals.softmax(0)",
+        "(totals * 0).softmax(0)",
+        ["test_engine_head.py"],
+    ),
     "a shared prompt with no gradient": ("engine/policy.py", "stem.backward()", "pass", REUSE),
     "recorded states read one token late": (
         "engine/sampler.py",

@@ -208,7 +208,7 @@ class Learner:
         return {name: total.detach() for name, total in totals.items()}
 
     def _scores(self, part: Pass, hidden: Tensor, entropy: bool = False) -> list[Tensor]:
-        scores = self.policy.head.score(hidden, part.tokens, self.config.temperature, entropy)
+        scores = self.policy.head.score(hidden, part.tokens, self.config.temperature, entropy, self.config.beta > 0)
         return [part.spread(column) for column in scores.unbind(1)]
 
     def _values(self, part: Pass, hidden: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ from triton.runtime.interpreter import InterpretedFunction  # noqa: E402
 from triton.runtime.jit import JITFunction, mangle_type  # noqa: E402
 
 from rlhf_reinforce.engine.attention import Rule  # noqa: E402
-from rlhf_reinforce.engine.cache import PAGE, Cache, LayerShape, PagedAttention  # noqa: E402
+from rlhf_reinforce.engine.cache import Cache, LayerShape, PagedAttention, page_size  # noqa: E402
 from rlhf_reinforce.engine.cuda import kernel  # noqa: E402
 
+PAGE = page_size(torch.device("cuda"))
 # Query heads, the layer's shape, the rule, and each row's position.
 CASES = {
     "uneven": (4, LayerShape(2, 16, 16), Rule(0.25, None, None), [0, 63, 64, 150]),
@@ -27,6 +28,11 @@ CASES = {
     "large heads": (18, LayerShape(1, 256, 200), Rule(0.1, None, None), [100]),
     "long": (2, LayerShape(1, 8, 8), Rule(0.5, None, None), [2500]),
 }
+
+
+@pytest.fixture(autouse=True)
+def pages_of_a_gpu(monkeypatch):
+    monkeypatch.setattr("rlhf_reinforce.engine.cache.page_size", lambda device: PAGE)
 
 
 def compare_with_plain(case, dtype, device, tolerance):

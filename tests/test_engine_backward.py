@@ -125,3 +125,15 @@ def test_a_model_stored_in_bfloat16_and_run_in_float32_matches_the_reference(kin
     trainer = make_trainer(model, entropy_coef=0.1)
     metrics, _ = check_update(trainer, make_reference(trainer))
     assert metrics["sampler_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("threads", [4], indirect=True)
+def test_several_threads_give_the_same_bits_each_time(threads):
+    policy = make_trainer(tiny_model(num_hidden_layers=1, hidden_size=256)).parts.policy
+    family, seen = Family([1, 5, 6], [[7 + n % 30] for n in range(1024)]), set()  # all predicted from one state
+    grad = torch.randn(1024, 256, generator=torch.Generator().manual_seed(0))
+    for _ in range(20):
+        with policy.training():
+            grads = torch.autograd.grad(policy.hidden([family]), list(policy.weights.values()), grad)
+        seen.add(torch.cat([x.flatten() for x in grads]).numpy().tobytes())
+    assert len(seen) == 1 and not torch.are_deterministic_algorithms_enabled()

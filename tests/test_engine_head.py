@@ -7,9 +7,10 @@ import psutil
 import pytest
 import torch
 
+from rlhf_reinforce.engine import head as heads
 from rlhf_reinforce.rollouts import Completion, Group, Prompt, Score
 
-from .test_update import check_update, make_reference, make_trainer
+from .test_update import check_update, make_reference, make_trainer, relative_error
 from .tiny import tiny_model
 
 VOCAB = 150_000
@@ -77,6 +78,22 @@ def test_log_probs_from_bfloat16_logits_are_exact_in_float32():
         logprobs = head.score(hidden.requires_grad_(learning), tokens, 0.7)[:, 0]
         assert (logits.dtype, logprobs.dtype) == (torch.bfloat16, torch.float32)
         assert logprobs.tolist() == pytest.approx(exact.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 8], indirect=True)
+@pytest.mark.parametrize(("vocab", "offset"), [(5, 0.0), (1501, 0.0), (1501, 10.0)])  # GPT-2's logits are far from 0
+def test_a_head_run_as_attention_gives_the_plain_log_probs_and_gradient(vocab, offset, threads, monkeypatch):
+    monkeypatch.setattr(heads, "is_avx2_float32", lambda weight: True)
+    monkeypatch.delattr(heads.Head, "raw")
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(24, vocab, bias=False).requires_grad_(False)
+    layer.weight.normal_()[:, 0] += offset
+    hidden, tokens, grad = torch.randn(70, 24, requires_grad=True), torch.randint(vocab, (70,)), torch.randn(70, 1)
+    found = heads.Head(layer, vocab, scale=1.3).score(hidden, tokens, 0.7)
+    exact = (hidden.double() @ layer.weight.double().T * 1.3 / 0.7).log_softmax(-1).gather(1, tokens[:, None])
+    torch.testing.assert_close(found, exact.float(), atol=3e-5, rtol=0)
+    ours, plain = (torch.autograd.grad(scores, hidden, grad)[0] for scores in (found, exact))
+    assert relative_error(ours, plain) < 1e-5
 
 
 def test_a_frozen_head_that_the_caller_changes_is_followed():

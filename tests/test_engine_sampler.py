@@ -57,7 +57,7 @@ def test_completions_come_in_order_with_the_models_own_log_probs(parts, expected
         assert completion.logprobs == pytest.approx(logprobs.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "pages"), [(1, None), (3, None), (256, 1), (256, 9), (6, 14)])
+@pytest.mark.parametrize(("rows", "pages"), [(1, None), (3, None), (256, 1), (256, 9), (256, 18), (6, 28)])
 def test_few_rows_and_pages_give_the_same_completions(parts, expected, rows, pages):
     assert_same(replace(parts.sample, max_rows=rows, max_pages=pages)(REQUESTS, LIMITS), expected)
 

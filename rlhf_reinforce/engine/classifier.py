@@ -37,9 +37,9 @@ class Classifier(Network):
         super().__init__(model, dtype, checkpointing, batch_tokens)
         base = self.base
         body = set(base.base_model.modules())
-        for index, x in enumerate(self.linears):
+        for x in self.linears.values():
             if x.module not in body and len(x.weight) == base.config.num_labels:
-                self.linears[index] = _Output(x.module, x.base, torch.float32, x.down, x.up, x.scale)
+                self.linears[x.module] = _Output(x.module, x.base, torch.float32, x.down, x.up, x.scale)
         self.text_config = base.config.get_text_config()
         with suppress(Exception):  # a model's own code can fail in any way on inputs that it was not written for
             self.fast = hasattr(base, "score") and self._packs_rightly()

@@ -15,7 +15,7 @@ from .policy import Policy
 class Rows(NamedTuple):
     """Preallocated. The live rows come first, so a step works on a slice."""
 
-    table: Tensor  # [rows, pages]: the cache page of each PAGE positions
+    table: Tensor  # [rows, pages]: the cache pages that hold its tokens
     start: Tensor  # [rows]: the prompt's length
     length: Tensor  # [rows]: tokens drawn so far
     done: Tensor  # [rows]

@@ -4,6 +4,9 @@ import ctypes
 import math
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import psutil
 import torch
@@ -41,12 +44,16 @@ def free_memory(device: torch.device) -> int:
 def cache_memory(device: torch.device, model_bytes: int) -> int:
     """What the KV cache may take. On CPU, a larger one would take longer to read than the weights do."""
     half = free_memory(device) // 2
-    return min(half, max(2**30, 2 * model_bytes)) if device.type == "cpu" else half
+    return min(half, _modest(model_bytes)) if device.type == "cpu" else half
 
 
 def trace_memory(model_bytes: int) -> int:
     """It decides how a step rounds, so it must not depend on what is free: a resumed run has to decide alike."""
-    return min(psutil.virtual_memory().total // 16, max(2**30, 2 * model_bytes))
+    return min(psutil.virtual_memory().total // 16, _modest(model_bytes))
+
+
+def _modest(model_bytes: int) -> int:
+    return max(2**30, 2 * model_bytes)
 
 
 def keep_freed_memory() -> None:
@@ -61,6 +68,21 @@ def keep_few_kernels() -> None:
     """oneDNN would keep 1,024, at half a megabyte each, though one is built in well under a millisecond."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own cache, and torch's in front of it
         os.environ.setdefault(name, "64")  # read when the first is built
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Left alone, a CPU's threads add up the gradient of a row that is indexed several times in any order."""
+    deterministic: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), deterministic.fill_uninitialized_memory
+    if device.type == "cpu" and not mode:
+        torch.set_deterministic_debug_mode("warn")
+        deterministic.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        deterministic.fill_uninitialized_memory = fills
 
 
 def best_batch_tokens(device: torch.device) -> int:

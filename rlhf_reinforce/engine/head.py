@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .device import exp, gpu_chunk_logits
 from .linear import patched
-from .products import frozen_product, product
+from .products import frozen_product, is_avx2_float32, product, softmax_mean
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,23 @@ class Head:
         """On CPU, a larger chunk's logits would fall out of the cache, and be paged in afresh each time."""
         return max(16, (gpu_chunk_logits(device) if device.type == "cuda" else 2**22) // self.vocab)
 
-    def score(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool = False) -> Tensor:
-        """[tokens, 1] log-probs in float32, or [tokens, 2] with the entropy beside each."""
-        frozen = self.frozen is not None
+    def score(
+        self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool = False, compared: bool = False
+    ) -> Tensor:
+        """[tokens, 1] log-probs in float32, or [tokens, 2] with the entropy beside each.
+
+        If they are to be `compared` with others, they round alike with and without gradients.
+        """
+        frozen, sloped = self.frozen is not None, torch.is_grad_enabled() and hidden.requires_grad
+        linear = frozen and self.cap is None and self.layer.bias is None
+        if sloped and linear and not (entropy or compared) and is_avx2_float32(self.layer.weight):
+            return _Known.apply(hidden, *self._without_logits(hidden.detach().float(), tokens, temperature))
         # Each chunk pays for laying out the weight and, if the head learns, for its whole gradient.
         size = self.chunk_tokens(hidden.device) * (1 if hidden.is_cuda else 2 if frozen else 4)
         chunks = zip(hidden.split(size), tokens.split(size), strict=True)
         if torch.is_grad_enabled() and not frozen:
             return torch.cat([checkpoint(self._score, *c, temperature, entropy, use_reentrant=False) for c in chunks])
         # Allocated first: small results left between the chunks' logits would keep the heap from reusing that space.
-        sloped = torch.is_grad_enabled() and hidden.requires_grad
         scores = hidden.new_empty(len(hidden), 1 + entropy, dtype=torch.float32)
         slopes = scores.new_empty(*scores.shape, hidden.shape[1] if sloped else 0)
         with torch.no_grad():
@@ -96,6 +103,12 @@ class Head:
                 whole[rows] = slope if bend is None else slope * bend
         of_hidden = torch.stack([product(whole, self.layer.weight.T) for whole in of_raw], 1)
         return scores, of_hidden.float() * (-self.scale / temperature)
+
+    def _without_logits(self, hidden: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """A log-prob's gradient is its token's row of the weight, less the mean row under the model's distribution."""
+        scale, chosen = self.scale / temperature, self.layer.weight[tokens]
+        mean, total = softmax_mean(scaled := hidden * scale, self.layer.weight)
+        return ((scaled * chosen).sum(1) - total)[:, None], (chosen - mean)[:, None] * scale
 
 
 def _pick(logprobs: Tensor, tokens: Tensor, entropy: bool) -> Tensor:

@@ -3,7 +3,7 @@
 The model keeps its own modules. These functions stand in for theirs only while `patched` is open.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,14 +55,11 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         # Unlike peft's own forward, this keeps no float32 copy of x and makes no extra pass over the output.
         rows = x.reshape(-1, x.shape[-1]).to(self.dtype)
-        out = self.output(rows, self.low(rows))
+        out = self.output(rows, None if self.down is None else product(rows, self.down.to(self.dtype)))
         return out.view(*x.shape[:-1], out.shape[-1])
 
-    def low(self, rows: Tensor) -> Tensor | None:
-        """[rows, rank]: the first of the adapter's two products."""
-        return None if self.down is None else product(rows, self.down.to(self.dtype))
-
     def output(self, rows: Tensor, low: Tensor | None) -> Tensor:
+        """`low` [rows, rank] is the first of the adapter's two products."""
         out = product(rows, self.weight.to(self.dtype), self.bias)
         if low is not None and self.up is not None:
             out.addmm_(low, self.up.to(self.dtype).T, alpha=self.scale)
@@ -91,7 +88,7 @@ def find_linears(module: Any, dtype: torch.dtype) -> Iterator[Linear]:
             yield from find_linears(child, dtype)
 
 
-def find_siblings(linears: list[Linear], run: Callable[[], Any]) -> tuple[list[list[Linear]], Any]:
+def find_siblings(linears: Iterable[Linear], run: Callable[[], Any]) -> tuple[list[list[Linear]], Any]:
     """Groups the layers that `run` calls one after another on the same input, as q, k and v. Also gives its result."""
     calls: list[tuple[Linear, Tensor]] = []
     with ExitStack() as hooks:

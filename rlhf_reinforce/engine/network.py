@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import IMPLEMENTATION, Attend
 from .blocks import PackedAttention
-from .device import best_batch_tokens, free_memory, keep_few_kernels, keep_freed_memory
+from .device import best_batch_tokens, free_memory, keep_few_kernels, keep_freed_memory, repeatable
 from .linear import Forwards, find_linears, patched
 from .llama import is_llama, lean_forwards, training_stage
 from .packing import Family, Pack, micro_batches, pack, padded_batches
@@ -34,7 +34,7 @@ class Network(ABC):
             keep_freed_memory()
             keep_few_kernels()
         self.weights: dict[str, nn.Parameter] = {n: w for n, w in model.named_parameters() if w.requires_grad}
-        self.linears = list(find_linears(self.base, dtype))
+        self.linears = {linear.module: linear for linear in find_linears(self.base, dtype)}
         self.fast = False  # until the self-check has passed
         self.size = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize  # in bytes
         # Trained weights are stored in float32, and only LoRA layers cast their own.
@@ -48,7 +48,7 @@ class Network(ABC):
 
         head = self.base.get_output_embeddings()
         # The backward pass keeps about two copies of what each layer takes and gives; with checkpointing, far less.
-        widths = sum(sum(linear.weight.shape) for linear in self.linears if linear.module is not head)
+        widths = sum(sum(linear.weight.shape) for module, linear in self.linears.items() if module is not head)
         per_token = 2 * widths * dtype.itemsize // (8 if checkpointing else 1) + 1
         optimizer = 3 * sum(weight.nbytes for weight in self.weights.values())
         self._asked, self._fits = batch_tokens, max(256, (free_memory(self.device) - optimizer) * 2 // 3 // per_token)
@@ -83,16 +83,18 @@ class Network(ABC):
 
     def _unmerged(self) -> dict[nn.Module, Any]:
         # Methods, since the compiler would make a variant of the layer for each callable object.
-        return {linear.module: linear.__call__ for linear in self.linears}
+        return {module: linear.__call__ for module, linear in self.linears.items()}
 
-    def training(self) -> Any:
+    @contextmanager
+    def training(self) -> Iterator[None]:
         """The context for a forward and a backward pass."""
-        forwards, linears = self._unmerged(), {linear.module: linear for linear in self.linears}
+        forwards, linears = self._unmerged(), self.linears
         lean = self.fast and not self._layer_forwards and is_llama(self.base, linears)
         forwards |= lean_forwards(self.base, linears, training_stage) if lean else self._layer_forwards
         for layer in self.layers if self._checkpointing else ():
             forwards[layer] = partial(_checkpointed, forwards.get(layer, layer.forward))
-        return self.running(forwards)
+        with repeatable(self.device), self.running(forwards):
+            yield
 
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:

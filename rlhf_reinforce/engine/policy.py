@@ -29,7 +29,7 @@ class Policy(Network):
         probe = torch.zeros(1, 3, dtype=torch.long, device=self.device)
         with torch.no_grad(), self.precision():
             run = partial(self.base, input_ids=probe, attention_mask=probe + 1, use_cache=False)
-            self._siblings, output = find_siblings(self.linears, run)
+            self._siblings, output = find_siblings(self.linears.values(), run)
             self.head = find_head(self.base.get_output_embeddings(), lambda: run().logits, output.logits)
         self.trace: Trace | None = None  # while `tracing`
 
@@ -43,7 +43,7 @@ class Policy(Network):
         """Within this, `hidden` reuses what the sampler computed. So the weights must not change between the two."""
         # In bfloat16, merging rounds an adapter's small changes away, and only the learner's own pass has them.
         exact = self.dtype == torch.float32 and self.device.type == "cpu"
-        if wanted and exact and self.fast and is_llama(self.base, {linear.module: linear for linear in self.linears}):
+        if wanted and exact and self.fast and is_llama(self.base, self.linears):
             self.trace = self._trace
             self.trace.clear()
         try:
@@ -64,7 +64,7 @@ class Policy(Network):
     def sampling(self, kept: dict[Any, Tensor] | None = None) -> Iterator[None]:
         """The context for a sampler. Adapters are merged into a second copy of the weights, if there is room."""
         self.head.refresh()
-        forwards, linears = self._unmerged(), {linear.module: linear for linear in self.linears}
+        forwards, linears = self._unmerged(), self.linears
         merges = bool(kept) or self.has_room_for_a_copy()
         # Weights are kept for CUDA graphs, and there the compiler fuses the model's own layers.
         lean = merges and kept is None and self.fast and is_llama(self.base, linears)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from .device import ONEDNN, has_bfloat16
 
 Product = Callable[[Tensor], Tensor]
+_View = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
 # On AMD processors MKL stops at AVX2. Up to there it is as fast as oneDNN, and on large or transposed matrices faster.
 _AVX512 = ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -30,7 +31,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def packed_product(weight: Tensor, bias: Tensor | None) -> Product:
     """`F.linear` without gradients. On CPU it holds a copy of the weight, laid out for a few dozen rows."""
     small = weight.numel() <= 2**24  # `_layout` makes a filter of this size for each count of rows
-    if small and _uses_onednn(weight) and weight.dtype == torch.float32 and not _AVX512:
+    if small and is_avx2_float32(weight):
         return partial(_convolve, _as_filter(weight, 1, 32), bias)
     return _packed_linear(weight, bias)
 
@@ -46,6 +47,20 @@ def frozen_product(weight: Tensor, bias: Tensor | None) -> Product:
         return lambda x: torch.ops.quantized.linear_dynamic_fp16(x.float(), halved)
     packed = _packed_linear(weight, bias)
     return lambda x: packed(x.to(weight.dtype))
+
+
+def is_avx2_float32(weight: Tensor) -> bool:
+    return _uses_onednn(weight) and weight.dtype == torch.float32 and not _AVX512
+
+
+def softmax_mean(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """softmax(x weightᵀ) weight, and each row's log-sum-exp. That is attention, whose kernel stays in the cache."""
+    threads, attend = torch.get_num_threads(), torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    even, rest = weight.contiguous().tensor_split([len(weight) // threads * threads])  # a head for each thread
+    shares = [share[None] for share in (even.unflatten(0, (threads, -1)), rest[None]) if share.numel()]
+    found = [attend(x.contiguous().expand(*share.shape[:2], -1, -1), share, share, scale=1.0) for share in shares]
+    means, totals = (torch.cat(parts, 1)[0] for parts in zip(*found, strict=True))  # [shares, rows, ...]
+    return (totals.softmax(0)[..., None] * means).sum(0), totals.logsumexp(0)
 
 
 def best_rows_step(device: torch.device, dtype: torch.dtype) -> int:
@@ -67,27 +82,27 @@ def _packed_linear(weight: Tensor, bias: Tensor | None) -> Product:
 
 def _convolve(filter_: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     """Takes the rows as pixels. oneDNN's 1×1 convolution has tiles that fit AVX2's registers, and its product not."""
-    outputs, width = filter_.shape[:2]
-    if not (rows := x.numel() // width):  # an expert that no token chose
-        return x.new_empty(*x.shape[:-1], outputs)
-    count, height, padded = _images(outputs, width, rows, torch.get_num_threads())
-    pixels = x if padded is None else x.reshape(rows, width).index_select(0, padded)
-    images = pixels.reshape(count, height, 1, width).permute(0, 3, 1, 2)
-    out = _ops._convolution_pointwise.default(images, filter_, bias, *_POINTWISE, *_PLAIN)
-    return out.permute(0, 2, 3, 1).contiguous().resize_(*x.shape[:-1], outputs)  # in place, and without the padding
+    if not x.numel():  # an expert that no token chose
+        return x.new_empty(*x.shape[:-1], len(filter_))
+    padded, as_images, as_rows = _images(filter_.size(0), x.shape, torch.get_num_threads())
+    pixels = x.contiguous() if padded is None else x.reshape(-1, x.shape[-1]).index_select(0, padded)
+    out = _ops._convolution_pointwise.default(pixels.as_strided(*as_images), filter_, bias, *_POINTWISE, *_PLAIN)
+    return out.contiguous(memory_format=torch.channels_last).as_strided(*as_rows)
 
 
 @lru_cache(maxsize=4096)
-def _images(outputs: int, width: int, rows: int, threads: int) -> tuple[int, int, Tensor | None]:
-    """How many images of what height to make and, if the rows do not fill them, each pixel's row.
+def _images(outputs: int, shape: torch.Size, threads: int) -> tuple[Tensor | None, _View, _View]:
+    """Each pixel's row, if the rows do not fill the images; the pixels as images; and the result as rows.
 
     For some heights oneDNN wants another layout of the filter, and would convert it at every call.
     """
+    rows, width, result = shape[:-1].numel(), shape[-1], torch.empty(*shape[:-1], outputs, device="meta")
     wanted = _layout(outputs, width, 1, 32, threads)
     heights = [rows, rows + -rows % 4, rows + -rows % 16] if rows <= 256 else [64]
     height = next((h for h in heights if _layout(outputs, width, -(-rows // h), h, threads) == wanted), 32)
     count = -(-rows // height)
-    return count, height, torch.arange(count * height, device="cpu") % rows if rows % height else None
+    padded = torch.arange(count * height, device="cpu") % rows if rows % height else None
+    return padded, ((count, width, height, 1), (height * width, 1, width, width)), (result.shape, result.stride())
 
 
 @cache

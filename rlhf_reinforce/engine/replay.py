@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .linear import Forwards, Linear
-from .llama import lean_forwards, training_stage
+from .llama import Stage, lean_forwards, training_stage
 from .packing import Family, Pack
+from .projection import Prepare
 
 
 class Trace:
@@ -44,26 +45,41 @@ class Trace:
 
         return {layer: partial(record, layer, layer.forward) for layer in self.outputs}
 
-    def holds(self, family: Family) -> bool:
-        return all(tuple(family.prompt + completion[:-1]) in self.paths for completion in family.completions)
+    def keep(self, prompt: list[int], completion: list[int], slots: list[int]) -> None:
+        self.paths[_key(prompt, completion)] = slots
 
-    def replaying(self, model: Any, linears: Sequence[Linear], families: Sequence[Family], pack: Pack) -> Forwards:
+    def holds(self, family: Family) -> bool:
+        return all(_key(family.prompt, completion) in self.paths for completion in family.completions)
+
+    def replaying(
+        self, model: Any, linears: Mapping[nn.Module, Linear], families: Sequence[Family], pack: Pack
+    ) -> Forwards:
         """The layers' forward functions for one pack."""
         slots, predicting = torch.zeros_like(pack.tokens), []  # a pack's lone tokens have no gradient, so any will do
         for (prompt, completions), places in zip(families, pack.prompts, strict=True):
-            paths = [self.paths[tuple(prompt + completion[:-1])] for completion in completions]
+            paths = [self.paths[_key(prompt, completion)] for completion in completions]
             slots[places] = torch.tensor(paths[0][: len(prompt)])
             predicting += [slot for path in paths for slot in path[len(prompt) - 1 :]]
         slots[pack.predictors] = torch.tensor(predicting)
         ends = {layer.mlp.down_proj for layer in model.model.layers}
-        parts = {x.module: _Unread(**vars(x)) if x.module in ends else x for x in linears}
-        lean: Mapping[nn.Module, Any] = lean_forwards(model, parts, training_stage)
+        parts = {module: _Unread(**vars(x)) if module in ends else x for module, x in linears.items()}
+        lean: Mapping[nn.Module, Any] = lean_forwards(model, parts, _keeping_stage)
 
         def replay(layer: nn.Module, x: Tensor, **inputs: Any) -> Tensor:
             learns = torch.empty(0, requires_grad=any(weight.requires_grad for weight in layer.parameters()))
             return _Replay.apply(partial(lean[layer], **inputs), self.outputs[layer][slots][None], x, learns)
 
         return {layer: partial(replay, layer) for layer in self.outputs}
+
+
+def _key(prompt: list[int], completion: list[int]) -> tuple[int, ...]:
+    return (*prompt, *completion[:-1])  # the last token is never run
+
+
+def _keeping_stage(prepare: Prepare, groups: list[list[Linear]]) -> Stage:
+    """Only one layer's tensors exist at a time, so none has to be worked out twice."""
+    stage = training_stage(lambda x: x, groups)
+    return lambda *inputs: stage(prepare(*inputs))
 
 
 class _Unread(Linear):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..rollouts import Completion
 from .attention import Rule
-from .cache import PAGE, Cache, LayerShape, page_bytes
+from .cache import Cache, LayerShape, page_size, token_bytes
 from .decoder import Decoder
 from .device import cache_memory
 from .draw import Limits, Request
@@ -55,7 +55,8 @@ class Sampler:
         return [job.completions[member] for job in jobs for member in range(len(job.request.seeds))]
 
     def _pages_that_fit(self) -> int:
-        return cache_memory(self.policy.device, self.policy.size) // page_bytes(self.shapes, self.policy.dtype)
+        tokens = cache_memory(self.policy.device, self.policy.size) // token_bytes(self.shapes, self.policy.dtype)
+        return tokens // page_size(self.policy.device)
 
     def _trace(self, jobs: list[_Job], limits: Limits) -> Trace | None:
         """The policy's, if it has room for the most that can come. Rounding a pass up less than doubles it."""
@@ -64,8 +65,8 @@ class Sampler:
 
     def _jobs(self, request: Request, limits: Limits, room: int) -> list[_Job]:
         """One job, or several if the group is too large to run at once."""
-        shared, rest = divmod(len(request.prompt), PAGE)
-        own = -(-(rest + limits.length - 1) // PAGE)
+        shared, rest = divmod(len(request.prompt), page := page_size(self.policy.device))
+        own = -(-(rest + limits.length - 1) // page)
         size = max(1, min(self.max_rows, (room - shared) // max(own, 1)))
         parts = [request.seeds[start : start + size] for start in range(0, len(request.seeds), size)]
         return [_Job(Request(request.prompt, seeds), shared, own) for seeds in parts]
@@ -98,7 +99,7 @@ class Sampler:
                 job, member = owners[row]
                 job.completions[member] = completion
                 if trace:
-                    trace.paths[tuple(job.request.prompt + completion.ids[:-1])] = job.slots[member]
+                    trace.keep(job.request.prompt, completion.ids, job.slots[member])
                 last = len(job.completions) == len(job.tables)
                 cache.free += job.tables[member][0 if last else job.shared_pages :]
                 if mover is not None:
@@ -137,10 +138,10 @@ class Sampler:
     def _cache_prompts(self, jobs: list[_Job], packed: Pack, cache: Cache) -> Tensor:
         """Returns each prompt's last hidden state."""
         writes = [  # the first row writes the shared pages; each writes its own copy of the partial one
-            (tokens[position], table[position // PAGE], position % PAGE)
+            (tokens[position], table[position // cache.page], position % cache.page)
             for job, tokens in zip(jobs, packed.prompts, strict=True)
             for member, table in enumerate(job.tables)
-            for position in range(job.shared_pages * PAGE if member else 0, len(tokens))
+            for position in range(job.shared_pages * cache.page if member else 0, len(tokens))
         ]
         sources, pages, offsets = torch.tensor(writes, device=self.policy.device).T.contiguous()
         attention = self.policy.attention(packed, self.policy.device)

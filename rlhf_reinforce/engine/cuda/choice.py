@@ -14,7 +14,7 @@ from torch import Tensor
 from ...errors import UserError
 from ..attention import Rule, Unsupported
 from ..blocks import PackedAttention
-from ..cache import PAGE
+from ..cache import page_size
 from ..packing import Family, pack
 from ..sampler import Sampler
 from ..selfcheck import check, describe
@@ -38,7 +38,8 @@ class SpeedUps:
         self.policy, self.head = self.plain.policy, self.plain.policy.head
         # Crosses a page, after sharing one. A position beyond a model's table would leave CUDA unusable.
         context = getattr(self.policy.base.config.get_text_config(), "max_position_embeddings", None) or 0
-        self.length = min(2 * PAGE + 16, context) if context > 0 else 2 * PAGE + 16
+        length = 2 * page_size(self.policy.device) + 16
+        self.length = min(length, context) if context > 0 else length
 
     def choose(self) -> tuple[Sampler, list[str]]:
         """Sets the policy up. Returns the sampler, and the speed-ups that are on."""

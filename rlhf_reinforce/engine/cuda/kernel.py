@@ -9,7 +9,6 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from ..attention import Rule
-from ..cache import PAGE
 
 _PROGRAMS = 512  # enough to fill a large card
 _MAX_SPLITS = 32
@@ -83,12 +82,13 @@ def _paged_attention(
     (rows, queries, dk), (_, heads, dv), width = q.shape, v.shape, table.shape[1]
     group, splits = queries // heads, min(_MAX_SPLITS, width, triton.cdiv(_PROGRAMS, rows * heads))
     bg, bk, bv = (max(16, triton.next_power_of_2(size)) for size in (group, dk, dv))  # what `tl.dot` takes
-    tile = min(PAGE, max(16, 2**14 // (max(bk, bv) * q.itemsize)))  # so that it fits in shared memory
+    page = keys.shape[-1]
+    tile = min(page, max(16, 2**14 // (max(bk, bv) * q.itemsize)))  # so that it fits in shared memory
     parts, masses = (q.new_empty(rows, queries, splits, size, dtype=torch.float32) for size in (dv, 1))
     out = q.new_empty(rows, queries, dv)
     _attend[rows, heads, splits](
         q, k, v, keys, values, table, positions, parts, masses, width, splits, scale,
-        heads, group, dk, dv, window, cap, PAGE, tile, bg, bk, bv, num_stages=2,
+        heads, group, dk, dv, window, cap, page, tile, bg, bk, bv, num_stages=2,
     )  # fmt: skip
     _join[(rows * queries,)](parts, masses, out, splits, dv, bv, _MAX_SPLITS)
     return out
