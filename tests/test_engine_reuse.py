@@ -7,7 +7,8 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from rlhf_reinforce.engine import policy, replay, stem
+from rlhf_reinforce.engine import network, policy, replay, stem
+from rlhf_reinforce.engine.packing import Family
 
 from .test_engine_models import FAST
 from .test_update import check_update, flat, make_reference, make_trainer, outcome, relative_error
@@ -107,6 +108,15 @@ def test_the_memory_that_is_free_does_not_change_how_a_step_rounds(monkeypatch):
     tight.step()
     assert tight.parts.policy._trace.slots == roomy.parts.policy._trace.slots
     assert torch.equal(flat(tight.model), flat(roomy.model))
+
+
+def test_a_replayed_pass_grows_to_hold_a_group_only_as_far_as_memory_allows(monkeypatch):
+    monkeypatch.setattr(network, "best_batch_tokens", lambda device: 100)
+    own, family = make_trainer().parts.policy, Family([1, 5], [[n] * 51 for n in range(6, 12)])  # 302 tokens
+    monkeypatch.setattr(own, "_is_traced", lambda family: True)
+    assert own.passes([family]) == [[family]]
+    own._fits = 256
+    assert [len(part.completions) for (part,) in own.passes([family])] == [5, 1]
 
 
 def test_groups_that_were_not_recorded_are_computed_beside_those_that_were(used):

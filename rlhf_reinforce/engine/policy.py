@@ -106,7 +106,7 @@ class Policy(Network):
 
     def hidden(self, families: Sequence[Family]) -> Tensor:
         """[completion tokens, width]: the state from which the head predicts each, having seen only those before it."""
-        if self.trace is not None and all(map(self.trace.holds, families)):
+        if self.trace and all(map(self._is_traced, families)):
             packed = self.pack(families)
             with patched(self.trace.replaying(self.base, self.linears, families, packed)):
                 return self.packed_states(packed, PackedAttention(packed, self.device, keep=True))
