@@ -64,8 +64,8 @@ FAULTS = {
     "a float32 head rounded to float16": ("engine/products.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
     "threads' shares of the vocabulary weighted alike": (
         "engine/products.py",
-        "totals.softmax(0)",
-        "(totals * 0).softmax(0)",
+        "total.softmax(0)",
+        "(total * 0).softmax(0)",
         ["test_engine_head.py"],
     ),
     "a shared prompt with no gradient": ("engine/policy.py", "stem.backward()", "pass", REUSE),

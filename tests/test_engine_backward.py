@@ -137,3 +137,12 @@ def test_several_threads_give_the_same_bits_each_time(threads):
             grads = torch.autograd.grad(policy.hidden([family]), list(policy.weights.values()), grad)
         seen.add(torch.cat([x.flatten() for x in grads]).numpy().tobytes())
     assert len(seen) == 1 and not torch.are_deterministic_algorithms_enabled()
+
+
+def test_passes_that_overlap_leave_torchs_deterministic_mode_as_it_was():
+    first, second = (device.repeatable(torch.device("cpu")) for _ in range(2))  # as of reward models in two threads
+    first.__enter__()
+    with second:
+        assert torch.are_deterministic_algorithms_enabled()
+        first.__exit__(None, None, None)
+    assert not torch.are_deterministic_algorithms_enabled() and torch.utils.deterministic.fill_uninitialized_memory

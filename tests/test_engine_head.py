@@ -88,12 +88,17 @@ def test_a_head_run_as_attention_gives_the_plain_log_probs_and_gradient(vocab, o
     torch.manual_seed(0)
     layer = torch.nn.Linear(24, vocab, bias=False).requires_grad_(False)
     layer.weight.normal_()[:, 0] += offset
-    hidden, tokens, grad = torch.randn(70, 24, requires_grad=True), torch.randint(vocab, (70,)), torch.randn(70, 1)
+    hidden, tokens, grad = torch.randn(600, 24).requires_grad_(), torch.randint(vocab, (600,)), torch.randn(600, 1)
     found = heads.Head(layer, vocab, scale=1.3).score(hidden, tokens, 0.7)
     exact = (hidden.double() @ layer.weight.double().T * 1.3 / 0.7).log_softmax(-1).gather(1, tokens[:, None])
     torch.testing.assert_close(found, exact.float(), atol=3e-5, rtol=0)
     ours, plain = (torch.autograd.grad(scores, hidden, grad)[0] for scores in (found, exact))
     assert relative_error(ours, plain) < 1e-5
+
+
+def test_no_tokens_get_no_scores():
+    head = make_trainer().parts.policy.head
+    assert head.score(torch.zeros(0, 32, requires_grad=True), torch.zeros(0, dtype=torch.long), 1.0).shape == (0, 1)
 
 
 def test_a_frozen_head_that_the_caller_changes_is_followed():

@@ -5,7 +5,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import psutil
@@ -74,15 +74,14 @@ def keep_few_kernels() -> None:
 def repeatable(device: torch.device) -> Iterator[None]:
     """Left alone, a CPU's threads add up the gradient of a row that is indexed several times in any order."""
     deterministic: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), deterministic.fill_uninitialized_memory
-    if device.type == "cpu" and not mode:
-        torch.set_deterministic_debug_mode("warn")
-        deterministic.fill_uninitialized_memory = False
-    try:
+    with ExitStack() as undo:
+        # The mode is the process's, so of calls that overlap only the one that set it takes it back.
+        if device.type == "cpu" and not torch.are_deterministic_algorithms_enabled():
+            undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)
+            undo.callback(torch.set_deterministic_debug_mode, "default")
+            torch.set_deterministic_debug_mode("warn")
+            deterministic.fill_uninitialized_memory = False
         yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        deterministic.fill_uninitialized_memory = fills
 
 
 def best_batch_tokens(device: torch.device) -> int:

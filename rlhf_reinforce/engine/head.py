@@ -60,8 +60,8 @@ class Head:
         If they are to be `compared` with others, they round alike with and without gradients.
         """
         frozen, sloped = self.frozen is not None, torch.is_grad_enabled() and hidden.requires_grad
-        linear = frozen and self.cap is None and self.layer.bias is None
-        if sloped and linear and not (entropy or compared) and is_avx2_float32(self.layer.weight):
+        suits = frozen and self.cap is None and self.layer.bias is None and len(hidden) > 0
+        if sloped and suits and not (entropy or compared) and is_avx2_float32(self.layer.weight):
             return _Known.apply(hidden, *self._without_logits(hidden.detach().float(), tokens, temperature))
         # Each chunk pays for laying out the weight and, if the head learns, for its whole gradient.
         size = self.chunk_tokens(hidden.device) * (1 if hidden.is_cuda else 2 if frozen else 4)

@@ -56,11 +56,14 @@ def is_avx2_float32(weight: Tensor) -> bool:
 def softmax_mean(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """softmax(x weightᵀ) weight, and each row's log-sum-exp. That is attention, whose kernel stays in the cache."""
     threads, attend = torch.get_num_threads(), torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    if len(x) > (most := max(192, 4096 // threads)):  # each thread makes a whole result
+        means, totals = zip(*(softmax_mean(part, weight) for part in x.split(most)), strict=True)
+        return torch.cat(means), torch.cat(totals)
     even, rest = weight.contiguous().tensor_split([len(weight) // threads * threads])  # a head for each thread
     shares = [share[None] for share in (even.unflatten(0, (threads, -1)), rest[None]) if share.numel()]
     found = [attend(x.contiguous().expand(*share.shape[:2], -1, -1), share, share, scale=1.0) for share in shares]
-    means, totals = (torch.cat(parts, 1)[0] for parts in zip(*found, strict=True))  # [shares, rows, ...]
-    return (totals.softmax(0)[..., None] * means).sum(0), totals.logsumexp(0)
+    mean, total = (torch.cat(parts, 1)[0] for parts in zip(*found, strict=True))  # [shares, rows, ...]
+    return mean.mul_(total.softmax(0)[..., None]).sum(0), total.logsumexp(0)
 
 
 def best_rows_step(device: torch.device, dtype: torch.dtype) -> int:
