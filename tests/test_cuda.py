@@ -133,7 +133,7 @@ def test_flash_attention_over_a_pack_equals_the_plain_blocks(families, window, r
     inputs = [torch.randn(1, heads, len(packed.tokens), 8, requires_grad=True) for heads in (4, 2, 2)]
     ours, results = flash.FlashAttention(packed, "cpu"), []
     ours.recompute = recompute
-    for attend in (ours, PackedAttention(packed, "cpu")):
+    for attend in (ours, PackedAttention(packed, torch.device("cpu"))):
         out = attend(None, *inputs, Rule(0.4, window, None))
         results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
