@@ -18,7 +18,7 @@ from time import perf_counter, time
 import torch
 
 from rlhf_reinforce import Config, Trainer
-from rlhf_reinforce.engine.device import pick_dtype
+from rlhf_reinforce.engine.model.precision import pick_dtype
 from rlhf_reinforce.recipe import load_recipe
 from rlhf_reinforce.runs import write_report
 

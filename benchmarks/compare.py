@@ -64,15 +64,15 @@ def details(name, results, rate):
 def matrix_rate(dtype):
     """Operations a second on a large product, at its best."""
     import torch
-
-    from rlhf_reinforce.engine.products import packed_product, product
+    from rlhf_reinforce.engine.cpu import products
 
     from .sides import DEVICE, clock
 
     size = 8192 if DEVICE.type == "cuda" else 2048
     x = torch.randn(size, size, device=DEVICE).to(getattr(torch, dtype))
     times = []
-    for multiply in [lambda rows: product(rows, x), packed_product(x, None)] * 20:
+    packed = [products.prepack(x, None)] if x.is_cpu and products.works(x.dtype) else []
+    for multiply in [x.matmul, *packed] * 20:
         started = clock()
         multiply(x)
         times.append(clock() - started)

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 from rlhf_reinforce import Config, Trainer
-from rlhf_reinforce.algorithms import ALGORITHMS
+from rlhf_reinforce.config.algorithms import ALGORITHMS
 from rlhf_reinforce.data import load_data, word_problems
 from rlhf_reinforce.recipe import load_recipe
 

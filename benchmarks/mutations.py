@@ -10,8 +10,9 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-UPDATE, SAMPLER = ["test_update.py", "test_estimators.py"], ["test_engine_sampler.py", "test_update.py"]
-REUSE = ["test_engine_reuse.py"]
+UPDATE = ["training/test_update.py", "estimators/test_estimators.py"]
+SAMPLER, FAMILIES = ["engine/sampling/test_samplers.py"], ["engine/test_families.py"]
+PACKED, SCORES = ["engine/attention/test_packed.py"], ["engine/attention/test_float32_scores.py"]
 # What goes wrong: the file, the text, its replacement, and the tests to try.
 FAULTS = {
     "a flipped sign": ("estimators/losses.py", "return -torch.where(clipped", "return torch.where(clipped", UPDATE),
@@ -30,73 +31,94 @@ FAULTS = {
     ),
     "a value from two tokens ahead": ("estimators/returns.py", "_ahead(values, 1)", "_ahead(values, 2)", UPDATE),
     "a stop token left out of the loss": (
-        "batch.py",
+        "training/batch.py",
         "real & kept[:, None]",
         "real & kept[:, None] & (real.roll(-1, 1))",
         UPDATE,
     ),
-    "completions that see each other": ("engine/blocks.py", " | (reach[seen] <= i)", "", UPDATE),
+    "completions that see each other": ("engine/attention/packed.py", " | (pack.reach[keys] <= queries)", "", PACKED),
     "a shift by one token on the general path": (
         "engine/policy.py",
-        "(columns >= starts - 1) & (columns < ends - 1)",
-        "(columns >= starts) & (columns < ends)",
-        ["test_engine_models.py"],
+        "(columns >= starts) &",
+        "(columns > starts) &",
+        FAMILIES,
     ),
     "a window one token too wide": (
-        "engine/attention.py",
+        "engine/attention/interface.py",
         "distance >= self.window",
         "distance > self.window",
-        ["test_engine_models.py"],
+        PACKED,
     ),
-    "keys' gradients without attention's scale": ("engine/blocks.py", "of_k.mul_(rule.scale)", "of_k", UPDATE),
-    "an attention cap with no slope": (
-        "engine/blocks.py",
-        "if rule.cap is not None",
-        "if False",
-        ["test_engine_backward.py"],
+    "keys' gradients without attention's scale": (
+        "engine/attention/packed.py",
+        "grad_k.mul_(rule.scale)",
+        "grad_k",
+        PACKED,
+    ),
+    "an attention cap with no slope": ("engine/attention/packed.py", "if rule.cap is not None", "if False", PACKED),
+    "a pack's scores rounded to bfloat16": (
+        "engine/attention/packed.py",
+        "scaled_keys.mT))",
+        "scaled_keys.mT).to(query.dtype).float())",
+        SCORES,
+    ),
+    "the cache's scores rounded to bfloat16": (
+        "engine/attention/paged.py",
+        "capped(scores)",
+        "capped(scores.to(q.dtype).float())",
+        SCORES,
     ),
     "no gradient through an adapter to its input": (
-        "engine/projection.py",
-        "of_rows.addmm_(of_low, downs)",
+        "engine/model/projection.py",
+        "grad_lows @ downs",
+        "0 * grad_lows @ downs",
+        ["engine/model/test_llama.py"],
+    ),
+    "an adapter sampled without its scale": ("engine/model/fused.py", "x.up * x.scale", "x.up", SAMPLER),
+    "a merged adapter applied twice": (
+        "engine/model/linear.py",
+        "module.disable_adapters or module.merged",
+        "module.disable_adapters",
+        ["engine/model/test_loading.py"],
+    ),
+    "a shared prompt with no gradient": (
+        "engine/policy.py",
+        "shared.backward()",
         "pass",
-        UPDATE,
+        ["engine/test_shared_prefix.py"],
     ),
-    "a float32 head rounded to float16": ("engine/products.py", "2**-25", "2**-5", ["test_engine_backward.py"]),
-    "threads' shares of the vocabulary weighted alike": (
-        "engine/products.py",
-        "total.softmax(0)",
-        "(total * 0).softmax(0)",
-        ["test_engine_head.py"],
-    ),
-    "a shared prompt with no gradient": ("engine/policy.py", "stem.backward()", "pass", REUSE),
-    "recorded states read one token late": (
-        "engine/sampler.py",
-        "trace.latest[place]",
-        "trace.latest[place - 1]",
-        REUSE,
-    ),
-    "recorded states used for a second update": (
-        "learner.py",
-        "config.num_iterations == config.num_minibatches == 1",
-        "True",
-        REUSE,
-    ),
-    "only the first stop id": ("engine/decoder.py", "== self.stop_ids)", "== self.stop_ids[:1])", SAMPLER),
-    "a temperature ignored after the first token": ("engine/decoder.py", ", self.limits.temperature)", ")", SAMPLER),
-    "rotary positions turned the wrong way": (
-        "engine/llama.py",
-        "sin[..., : sin.shape[-1] // 2]",
-        "sin[..., sin.shape[-1] // 2 :]",
-        ["test_engine_models.py"],
-    ),
-    "rows of different pasts decoded as one": ("engine/decoder.py", "rows.past.copy_(states)", "pass", SAMPLER),
-    "shared pages freed too soon": (
-        "engine/sampler.py",
-        "last = len(job.completions) == len(job.tables)",
-        "last = len(job.completions) == 1",
+    "only the first stop id": (
+        "engine/sampling/rows.py",
+        "in self.limits.stop_ids or",
+        "in self.limits.stop_ids[:1] or",
         SAMPLER,
     ),
-    "one random stream for a whole group": ("actor.py", "(*key, place, member)", "(*key, place, 0)", SAMPLER),
+    "a temperature ignored in sampling": (
+        "engine/sampling/decoder.py",
+        "raw[part], temperature)",
+        "raw[part])",
+        SAMPLER,
+    ),
+    "rotary positions turned the wrong way": (
+        "engine/model/llama.py",
+        "sin[..., : sin.shape[-1] // 2]",
+        "sin[..., sin.shape[-1] // 2 :]",
+        ["engine/model/test_llama.py"],
+    ),
+    "completions that parted decoded as one": ("engine/sampling/scheduler.py", "member.ids[-1] if", "0 if", SAMPLER),
+    "a shared page written without a copy": (
+        "engine/attention/cache.py",
+        "self._users[pages[at]] > 1",
+        "False",
+        ["engine/attention/test_cache.py"],
+    ),
+    "graphs kept after the cache has moved": (
+        "engine/cuda/decoder.py",
+        " or self.cache.size != self._cache_size",
+        "",
+        ["engine/cuda/test_sampler.py"],
+    ),
+    "one random stream for a whole group": ("training/actor.py", "(*key, place, member)", "(*key, place, 0)", SAMPLER),
 }
 
 

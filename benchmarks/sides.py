@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from rlhf_reinforce import Config, Trainer
-from rlhf_reinforce.engine.device import pick_dtype
+from rlhf_reinforce.engine.model.precision import pick_dtype
 from rlhf_reinforce.rewards import math_reward
 
 from .workloads import GPU_WORKLOADS, WORKLOADS, build
@@ -33,7 +33,7 @@ def ours(model, tokenizer, rows, reward, config, on_step):
     trainer = Trainer(model, rows, [reward], config, tokenizer=tokenizer, callbacks=[callback])
     on_step(None)
     trainer.train()
-    return trainer.parts.path
+    return trainer.parts.policy.backend.description
 
 
 def trl(model, tokenizer, rows, reward, config, on_step, per_pass=8):

@@ -13,8 +13,8 @@ from statistics import fmean
 import torch
 
 from rlhf_reinforce import Config, Trainer
-from rlhf_reinforce.learner import Learner
 from rlhf_reinforce.recipe import load_recipe
+from rlhf_reinforce.training.learner import Learner
 
 CRITIC_STEPS, CRITIC_PASSES, STEPS = 30, 2, 24
 
@@ -47,12 +47,13 @@ def measure(adapter):
     cases = [case for case in cases if case not in [("leave-one-out", False), ("trained value", True)]]
     gradients = {case: [] for case in cases}
     for _ in range(STEPS):
-        groups, _, trainer.position = trainer.actor.collect(
-            trainer.parts.prompts, trainer.position, trainer.parts.rewards, trainer.state
-        )
+        prompts, trainer.position = trainer.parts.prompts.draw(trainer.position, config.prompts_per_step)
+        sampled = trainer.actor.sample(prompts, trainer.steps + 1, round_=0)
+        groups = trainer.actor.score(sampled, trainer.parts.rewards, trainer.state).groups
         trainer.steps += 1
         for name, whole in cases:
-            learners[name].update([whole_return(group) if whole else group for group in groups], 1)
+            targets = learners[name].estimate([whole_return(group) if whole else group for group in groups])
+            learners[name].update(targets, 1)
             gradients[name, whole].append(learners[name].optimizers["policy"].gradient.clone())
     print(f"Mean reward: {mean:.2f}")
     squares = {case: _squared_deviations(torch.stack(samples)) for case, samples in gradients.items()}

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from rlhf_reinforce.algorithms import presets
-from rlhf_reinforce.config import Config
-from rlhf_reinforce.reward_config import RewardConfig
-from rlhf_reinforce.settings import Settings
+from rlhf_reinforce.config import Config, RewardConfig, Settings
+from rlhf_reinforce.config.algorithms import presets
 
 INTRO = """\
 # Settings

@@ -1,4 +1,4 @@
-"""The one exception for mistakes that the user can fix."""
+"""The exception for mistakes that the user can fix, and the one by which the engine steps down to a slower backend."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -12,3 +12,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+class Unsupported(Exception):
+    """A backend cannot run this model rightly. The message says why, as a clause that can follow "since"."""
+
+
+def describe_failure(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"it raised {error!r:.200}"

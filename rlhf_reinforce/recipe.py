@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import yaml
 
+from .config import Settings
 from .errors import UserError, suggest
-from .settings import Settings
 
 S = TypeVar("S", bound=Settings)
 

@@ -53,3 +53,24 @@ class Group:
     def varies(self) -> bool:
         """Whether its rewards prefer any completion to another."""
         return len(set(self.totals)) > 1
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Scored groups, with the values that rewards passed to `log_metric` while scoring them."""
+
+    groups: list[Group] = field(default_factory=list)
+    logged: dict[str, list[float]] = field(default_factory=dict)
+
+    def __add__(self, other: "Rollouts") -> "Rollouts":
+        logged = {name: self.logged.get(name, []) + other.logged.get(name, []) for name in self.logged | other.logged}
+        return Rollouts(self.groups + other.groups, logged)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(completion.ids) for group in self.groups for completion in group.completions)
+
+    @property
+    def prompt_tokens(self) -> int:
+        """A prompt counts once for each of its completions, as in TRL."""
+        return sum(len(group.prompt.ids) * len(group.completions) for group in self.groups)

@@ -1,26 +1,24 @@
-"""Policy-gradient training: sample, score, update."""
+"""Policy-gradient training: sample, score, estimate, update."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
-from . import metrics as measures
-from .actor import Actor
 from .config import Config
-from .engine.loading import save_model
+from .engine.model.loading import require_live_adapter, save_model
 from .errors import UserError
-from .learner import Learner
-from .loop import Loop, Result, Step
-from .metrics import Evaluation
-from .parts import assemble_everywhere
 from .rewards import TrainerState
-from .rollouts import Metrics
+from .rollouts import Group, Metrics, Rollouts
 from .runs import Checkpoint
 from .runs.exporting import base_marks
-from .safety import explaining_memory
-from .world import World
+from .training.actor import Actor
+from .training.failures import explaining_memory
+from .training.learner import Learner
+from .training.loop import Loop, Result, Step
+from .training.metrics import Evaluation, Stopwatch, describe, evaluation
+from .training.processes import World
+from .training.setup import assemble_everywhere
 
 Callback = Callable[["Trainer", Metrics], bool | None]  # called after each step; True ends the run
 
@@ -52,27 +50,34 @@ class Trainer(Loop):
         self.actor = Actor(parts.sample, parts.stop_ids, self.config, self.world)
         self.steps = self.position = self.tokens = 0  # done so far, place in the data, and tokens seen
 
-    @cached_property
-    def learner(self) -> Learner:
-        return Learner(self.parts.policy, self.config, self.world)
-
     def step(self) -> Step:
         """One step of training. It writes nothing."""
-        started = perf_counter()
-        with self.learner.expecting():
-            groups, sampled, position = self.actor.collect(
-                self.parts.prompts, self.position, self.parts.rewards, self.state
-            )
-            collected = perf_counter()
-            learned, advantages = self.learner.update(groups, self.steps + 1)
-        ended = perf_counter()
+        require_live_adapter(self.model, self.parts.policy.weights)
+        config, number, position, watch = self.config, self.steps + 1, self.position, Stopwatch()
 
-        drawn = sum(len(completion.ids) for group in sampled.groups for completion in group.completions)
-        self.tokens += drawn + sum(len(group.prompt.ids) * len(group.completions) for group in sampled.groups)
-        self.steps, self.position = self.steps + 1, position
-        times = {**sampled.seconds, "time/update": ended - collected, "step_time": ended - started}
-        counts = {"num_tokens": self.tokens, "tokens_per_second": drawn / (ended - started), "epoch": self.state.epoch}
-        return Step(measures.describe(sampled.groups, sampled.logged) | learned | counts | times, groups, advantages)
+        # Sample and score. In further rounds, dynamic sampling replaces the groups whose rewards are all equal.
+        rollouts, kept = Rollouts(), list[Group]()
+        for round_ in range(config.max_sampling_rounds):
+            prompts, position = self.parts.prompts.draw(position, config.prompts_per_step - len(kept))
+            with watch.timing("time/sampling"):
+                sampled = self.actor.sample(prompts, number, round_)
+            with watch.timing("time/rewards"):
+                rollouts += self.actor.score(sampled, self.parts.rewards, self.state)
+            kept = [group for group in rollouts.groups if group.varies or config.max_sampling_rounds == 1]
+            if len(kept) == config.prompts_per_step:
+                break
+        groups = kept or rollouts.groups[: config.prompts_per_step]
+
+        # Estimate each token's advantage, and update by maximum likelihood with that as the token's weight.
+        with watch.timing("time/update"):
+            targets = self.learner.estimate(groups)
+            learned = self.learner.update(targets, number)
+
+        self.steps, self.position = number, position
+        self.tokens += rollouts.prompt_tokens + rollouts.completion_tokens
+        progress = {"num_tokens": self.tokens, "epoch": self.state.epoch}
+        metrics = describe(rollouts) | learned | progress | watch.metrics(rollouts.completion_tokens)
+        return Step(metrics, groups, targets.mean_advantages())
 
     def train(self, resume: bool = False) -> Result:
         """Trains up to `max_steps` in the run folder. With `resume`, it goes on from the last checkpoint there."""
@@ -82,12 +87,15 @@ class Trainer(Loop):
         """Scores the model on the evaluation set or, if there is none, on the training data. It changes nothing."""
         prompts = (self.parts.eval_prompts or self.parts.prompts).first(self.config.max_eval_prompts)
         with explaining_memory():
-            sampled = self.actor.evaluate(prompts, self.parts.eval_rewards, self.state)
-        return measures.evaluation(sampled.groups, sampled.logged)
+            return evaluation(self.actor.evaluate(prompts, self.parts.eval_rewards, self.state))
 
     def save_model(self, folder: str | Path) -> None:
         """Writes the adapter, or the whole model, with its tokenizer and stop ids."""
         save_model(self.model, self.tokenizer, self.parts.stop_ids, Path(folder))
+
+    @cached_property
+    def learner(self) -> Learner:
+        return Learner(self.parts.policy, self.config, self.world)
 
     @property
     def state(self) -> TrainerState:

@@ -7,6 +7,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -19,7 +20,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
     """A folder with a tiny random Llama and its tokenizer."""
-    from .tiny import tiny_model, tiny_tokenizer
+    from .support.tiny import tiny_model, tiny_tokenizer
 
     folder = tmp_path_factory.mktemp("model")
     tiny_model().save_pretrained(folder)
@@ -36,3 +37,19 @@ def threads(request):
     torch.set_num_threads(request.param)
     yield request.param
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def cuda():
+    """A pretend card, on which the package's real CUDA branches run."""
+    from .support.pretend_device import pretend_device
+
+    with pretend_device("cuda") as device:
+        yield device
+
+
+@pytest.fixture
+def trusted_cuda(cuda, monkeypatch):
+    """The same, but the speed-ups are switched on without their self-check, which is slow there."""
+    monkeypatch.setattr("rlhf_reinforce.engine.cuda.speed_ups._check_results", lambda *_: None)
+    return cuda

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from rlhf_reinforce import Config, RewardConfig
-from rlhf_reinforce.cli import _parser
+from rlhf_reinforce.cli.parsing import _parser
 from rlhf_reinforce.recipe import BUNDLED, load_recipe
 
 ROOT = Path(__file__).parent.parent

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from ..config import RewardConfig
 from ..errors import UserError
-from ..reward_config import RewardConfig
 from .exchanges import Content, Exchanges, as_chat
 from .messages import content_text, prompt_text
 from .rows import Rows

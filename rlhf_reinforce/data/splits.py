@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..config import Config
+from ..config import Config, Settings
 from ..errors import UserError, suggest
-from ..settings import Settings
 from .messages import prompt_text
 from .rows import Rows, clean_name, listed
 from .sources import PROMPT_COLUMNS, read_rows

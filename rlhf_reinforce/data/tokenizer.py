@@ -6,9 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..config import Config
+from ..config import Config, Settings
 from ..errors import UserError, suggest
-from ..settings import Settings
 from .files import text_lines
 
 log = logging.getLogger(__name__)

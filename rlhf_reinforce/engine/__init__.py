@@ -1,1 +1,1 @@
-"""Runs the model: loading, sampling, log-probs and optimizer steps. All device-specific code lives here."""
+"""Runs the model: sampling, and hidden states for the learner. `startup.py` is the way in."""

@@ -1,8 +1,9 @@
 """A sequence classifier's logits: packed if it is causal, and otherwise in batches of like length."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -11,56 +12,40 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .device import best_batch_tokens
-from .linear import Linear
+from .attention.packing import TokenGroup, prompt_only, shared_length
 from .network import Network
-from .packing import Family, shared_length
-from .selfcheck import TOLERANCE, layer_shapes
 
 Ids = list[int]
 
 
-class _Output(Linear):
-    """Stays in float32, since scores in bfloat16 would often tie."""
+def output_layers(model: Any) -> frozenset[nn.Module]:
+    """The layers that give a classifier's logits. They compute in float32, since scores in bfloat16 would often tie."""
+    body, labels = set(model.base_model.modules()), model.config.num_labels
+    linears = (module for module in model.modules() if isinstance(module, nn.Linear) and module not in body)
+    return frozenset(module for module in linears if module.out_features == labels)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return super().__call__(x)
 
-
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Classifier(Network):
     """Each sequence gets the logits that the model's own forward pass gives it alone. Use it inside `training()`."""
 
-    def __init__(
-        self, model: Any, dtype: torch.dtype, checkpointing: bool = False, batch_tokens: int | None = None
-    ) -> None:
-        super().__init__(model, dtype, checkpointing, batch_tokens)
-        base = self.base
-        body = set(base.base_model.modules())
-        for x in self.linears.values():
-            if x.module not in body and len(x.weight) == base.config.num_labels:
-                self.linears[x.module] = _Output(x.module, x.base, torch.float32, x.down, x.up, x.scale)
-        self.text_config = base.config.get_text_config()
-        with suppress(Exception):  # a model's own code can fail in any way on inputs that it was not written for
-            self.fast = hasattr(base, "score") and self._packs_rightly()
-
     def logits(self, sequences: Sequence[Ids]) -> Tensor:
         """[sequences, labels] in float32."""
-        order = sorted(range(len(sequences)), key=lambda i: sequences[i] if self.fast else [-len(sequences[i])])
+        order = sorted(range(len(sequences)), key=lambda i: sequences[i] if self.packs else [-len(sequences[i])])
         ordered = [sequences[i] for i in order]
-        if self.fast:
-            families = [self._family(ids) for ids in ordered]
+        if self.packs:
+            groups = [self._group(ids) for ids in ordered]
             # Smaller batches free no memory while a backward pass is still to come.
-            batches = [families] if torch.is_grad_enabled() else self.micro_batches(families)
+            batches = [groups] if torch.is_grad_enabled() else self.micro_batches(groups)
             parts = [self.base.score(self.packed_states(self.pack(batch))) for batch in batches]
         else:
-            parts = [self._padded(batch) for batch in self._by_length(ordered)]
+            parts = [self.padded_logits(batch) for batch in self._by_length(ordered)]
         return torch.cat(parts)[torch.tensor(order).argsort()].float()
 
     def passes(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[list[tuple[Ids, Ids]]]:
         """Splits pairs, each kept whole, into what one backward pass can hold."""
-        ordered = sorted(pairs) if self.fast else sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
-        shapes = [Family([], [a + b[shared_length(a, b) if self.fast else 0 :]]) for a, b in ordered]
+        ordered = sorted(pairs) if self.packs else sorted(pairs, key=lambda pair: len(pair[0]) + len(pair[1]))
+        shapes = [TokenGroup([], [a + b[shared_length(a, b) if self.packs else 0 :]]) for a, b in ordered]
         queue = iter(ordered)
         return (list(islice(queue, len(batch))) for batch in self.micro_batches(shapes))
 
@@ -74,27 +59,31 @@ class Classifier(Network):
     def states(self, tokens: Tensor, **inputs: Any) -> Tensor:
         return self.base.base_model(input_ids=tokens, use_cache=False, **inputs).last_hidden_state
 
-    def _family(self, ids: Ids) -> Family:
+    def forward_pass(self, sequences: Sequence[Ids]) -> Tensor:
+        return self.logits(sequences)
+
+    def _group(self, ids: Ids) -> TokenGroup:
         """A causal classifier reads the last token that is not padding: the one that would predict a further token."""
-        pad = self.text_config.pad_token_id
-        return Family(ids[: next((end for end in range(len(ids), 0, -1) if ids[end - 1] != pad), 1)], [[0]])
+        pad, end = self.base.config.get_text_config().pad_token_id, len(ids)
+        while end > 1 and ids[end - 1] == pad:
+            end -= 1
+        return prompt_only(ids[:end])
 
     def _by_length(self, longest_first: list[Ids]) -> Iterator[list[Ids]]:
         """A batch ends once its padding would cost more than another forward pass."""
         runs: list[list[Ids]] = []
-        # An encoder-decoder refuses a batch whose rows differ in their number of EOS tokens.
-        waste, limit = 0, -1 if self.base.config.is_encoder_decoder else best_batch_tokens(self.device) // 16
+        waste, limit = 0, self.backend.pass_tokens // 16 if self.backend.pads else -1
         for ids in longest_first:
             if not runs or (waste := waste + len(runs[-1][0]) - len(ids)) > limit:
                 runs.append([])
                 waste = 0
             runs[-1].append(ids)
         for run in runs:
-            for batch in self.micro_batches([Family([], run)]):
-                yield [family.completions[0] for family in batch]
+            for batch in self.micro_batches([TokenGroup([], run)]):
+                yield [group.completions[0] for group in batch]
 
-    def _padded(self, batch: list[Ids]) -> Tensor:
-        config = self.text_config
+    def padded_logits(self, batch: list[Ids]) -> Tensor:
+        config = self.base.config.get_text_config()
         with ExitStack() as stack:
             if config.pad_token_id is None:  # the model finds each row's end by this id, so none may end with it
                 stack.callback(setattr, config, "pad_token_id", None)
@@ -103,21 +92,3 @@ class Classifier(Network):
             mask = torch.arange(tokens.shape[1]) < torch.tensor([len(ids) for ids in batch])[:, None]
             inputs = {"use_cache": False} if getattr(config, "use_cache", False) else {}
             return self.base(tokens.to(self.device), attention_mask=mask.long().to(self.device), **inputs).logits
-
-    @torch.no_grad()
-    def _packs_rightly(self) -> bool:
-        # Not the first ids, which are often untrained, and make rounding errors grow.
-        drawn = torch.randint(min(self.text_config.vocab_size, 1000), (14,), generator=torch.Generator().manual_seed(0))
-        words = [token for token in drawn.tolist() if token != self.text_config.pad_token_id]
-        probes, seen = [words[:9], words[:2] + words[9:11]], []  # uneven, with a common start
-        with self.training(), self.base.score.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, -1])):
-            logits = torch.cat([self._padded([ids]) for ids in probes])
-        try:
-            self.fast = True
-            layer_shapes(self)
-            with self.training():
-                states, plain = self.packed_states(self.pack([*map(self._family, probes)])), torch.stack(seen)
-                reads_last = torch.allclose(self.base.score(plain), logits, rtol=0.01, atol=1e-4)
-            return reads_last and bool((states - plain).norm() <= TOLERANCE[self.dtype] * plain.norm())
-        finally:
-            self.fast = False

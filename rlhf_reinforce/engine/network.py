@@ -1,8 +1,9 @@
-"""A transformers model as the engine runs it: with lean linear layers, on packed sequences, in batches that fit."""
+"""A transformers model as a backend runs it: on packed sequences, in passes that fit the memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,128 +13,135 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import IMPLEMENTATION, Attend
-from .blocks import PackedAttention
-from .device import best_batch_tokens, free_memory, keep_few_kernels, keep_freed_memory, repeatable
-from .linear import Forwards, find_linears, patched
-from .llama import is_llama, lean_forwards, training_stage
-from .packing import Family, Pack, micro_batches, pack, padded_batches
-from .products import best_rows_step
+from .attention.interface import DELEGATED, Attend, padded_implementation
+from .attention.packing import Pack, TokenGroup, micro_batches, pack, padded_batches
+from .backend import Backend
+from .cpu.determinism import repeatable
+from .model.linear import Linear, find_linears
+from .model.llama import is_stock_llama, lean_forwards, training_projection
+from .model.memory import Footprint
+from .model.patching import Forwards, patched
+from .model.precision import Precision
 
 
+def unwrapped(model: Any) -> Any:
+    """The transformers model, which holds the adapters' layers if there are any."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Network(ABC):
-    """Outside `running()`, `model` is a plain transformers or peft model."""
+    """Outside the contexts below, `model` is a plain transformers or peft model."""
 
-    def __init__(
-        self, model: Any, dtype: torch.dtype, checkpointing: bool = False, batch_tokens: int | None = None
-    ) -> None:
-        self.model, self.dtype = model, dtype
-        self.base = model.get_base_model() if isinstance(model, PeftModel) else model
-        self.device: torch.device = self.base.device
-        if self.device.type == "cpu":
-            keep_freed_memory()
-            keep_few_kernels()
-        self.weights: dict[str, nn.Parameter] = {n: w for n, w in model.named_parameters() if w.requires_grad}
-        self.linears = {linear.module: linear for linear in find_linears(self.base, dtype)}
-        self.fast = False  # until the self-check has passed
-        self.size = sum(weight.numel() for weight in model.parameters()) * dtype.itemsize  # in bytes
-        # Trained weights are stored in float32, and only LoRA layers cast their own.
-        self._autocast = dtype != torch.float32 and any("lora_" not in name for name in self.weights)
-        self.layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self.attention: Callable[[Pack, torch.device], Attend] = PackedAttention
-        self._checkpointing = checkpointing
-        self._layer_forwards: Forwards = {}
-        if getattr(self.base.config.get_text_config(), "attn_logit_softcapping", None):
-            self.base.set_attn_implementation("eager")  # the default, SDPA, drops the cap
+    model: Any
+    weights: dict[str, nn.Parameter]  # those that are trained
+    precision: Precision
+    backend: Backend
+    checkpointing: bool = False
+    pass_tokens: int | None = None  # the user's choice
+    # Measured at start-up, once the backend is known.
+    footprint: Footprint = Footprint(0, 1)
+    fitting_tokens: int = 2**31
 
-        head = self.base.get_output_embeddings()
-        # The backward pass keeps about two copies of what each layer takes and gives; with checkpointing, far less.
-        widths = sum(sum(linear.weight.shape) for module, linear in self.linears.items() if module is not head)
-        per_token = 2 * widths * dtype.itemsize // (8 if checkpointing else 1) + 1
-        optimizer = 3 * sum(weight.nbytes for weight in self.weights.values())
-        self._asked, self._fits = batch_tokens, max(256, (free_memory(self.device) - optimizer) * 2 // 3 // per_token)
-        self._per_token, self._optimizer_bytes = per_token, optimizer
+    @property
+    def base(self) -> Any:
+        return unwrapped(self.model)
 
-    def has_room_for_a_copy(self) -> bool:
-        return free_memory(self.device) > 2 * self.size
+    @property
+    def device(self) -> torch.device:
+        return self.base.device
 
-    def has_room_to_update(self, longest: int) -> bool:
-        """Whether the memory that is free now holds an update, on sequences of up to `longest` tokens."""
-        tokens = max(longest * 3 // 2, self._budget(longest))
-        return free_memory(self.device) > self._optimizer_bytes + tokens * self._per_token * 9 // 8
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.precision.dtype
 
-    def train_with(self, forwards: Forwards) -> None:
-        """Sets what layers, or parts of them, run in training in place of their own forward functions."""
-        self._layer_forwards = dict(forwards)
+    @property
+    def packs(self) -> bool:
+        """Whether it is on the fast path."""
+        return self.backend.attention is not None
 
-    def precision(self) -> torch.autocast:
-        """The context that any forward pass needs, even a plain one."""
-        return torch.autocast(self.device.type, self.dtype, self._autocast, cache_enabled=False)
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def linears(self) -> dict[nn.Module, Linear]:
+        """Found anew for each use, since the caller may have disabled, merged or rescaled the adapter meanwhile."""
+        return {x.module: x for x in find_linears(self.base, self.precision.dtype_of, self.backend.product)}
+
+    def is_lean(self, linears: Mapping[nn.Module, Linear]) -> bool:
+        """The caller may also have added hooks since start-up, which the lean layer would pass over."""
+        return self.backend.lean_layers and is_stock_llama(self.base, linears, self.dtype)
 
     @contextmanager
-    def running(self, forwards: Forwards) -> Iterator[None]:
-        with ExitStack() as stack:
-            self.model.eval()  # dropout would make the learner's policy differ from the sampler's
-            stack.enter_context(patched(forwards))
-            stack.enter_context(self.precision())
-            if self.fast:
-                stack.callback(self.base.set_attn_implementation, self.base.config._attn_implementation)
-                self.base.set_attn_implementation(IMPLEMENTATION)
+    def running(self, forwards: Forwards, packed: bool) -> Iterator[None]:
+        """The context for any forward pass. With no `forwards` and not `packed`, it is the model's plain one."""
+        own, wanted = self.base.config._attn_implementation, DELEGATED if packed else padded_implementation(self.base)
+        self.model.eval()  # dropout would make the learner's policy differ from the sampler's
+        with patched(forwards), self.precision.applied(), ExitStack() as stack:
+            if wanted != own:
+                stack.callback(self.base.set_attn_implementation, own)
+                self.base.set_attn_implementation(wanted)
             yield
-
-    def _unmerged(self) -> dict[nn.Module, Any]:
-        # Methods, since the compiler would make a variant of the layer for each callable object.
-        return {module: linear.__call__ for module, linear in self.linears.items()}
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """The context for a forward and a backward pass."""
-        forwards, linears = self._unmerged(), self.linears
-        lean = self.fast and not self._layer_forwards and is_llama(self.base, linears)
-        forwards |= lean_forwards(self.base, linears, training_stage) if lean else self._layer_forwards
-        for layer in self.layers if self._checkpointing else ():
+        linears = self.linears()
+        # Methods, since the compiler would make a variant of the layer for each callable object.
+        forwards: dict[nn.Module, Any] = {module: linear.__call__ for module, linear in linears.items()}
+        if self.backend.compiled_layers:
+            forwards |= self.backend.compiled_layers(self.layers())
+        elif self.is_lean(linears):
+            forwards |= lean_forwards(self.base, linears, training_projection)
+        for layer in self.layers() if self.checkpointing else ():
             forwards[layer] = partial(_checkpointed, forwards.get(layer, layer.forward))
-        with repeatable(self.device), self.running(forwards):
+        with repeatable(self.device), self.running(forwards, self.packs):
             yield
 
     @contextmanager
     def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
-        """Runs with other values of the trained weights, such as those that the run started from."""
-        own = {name: weight.data for name, weight in self.weights.items()}
+        """Runs with other values of some trained weights, such as those that the run started from."""
+        own = {name: self.weights[name].data for name in weights}
         try:
-            for name, weight in self.weights.items():
-                weight.data = weights[name]
+            for name, value in weights.items():
+                self.weights[name].data = value
             yield
         finally:
-            for name, weight in self.weights.items():
-                weight.data = own[name]
+            for name, value in own.items():
+                self.weights[name].data = value
 
-    def micro_batches(self, families: Sequence[Family], stretch: int = 0) -> list[list[Family]]:
-        """Splits families, in order, into what one pass can take. That may grow towards `stretch`, up to fourfold."""
-        budget = self._budget(max((len(family.prompt) for family in families), default=0))
-        budget = self._asked or max(budget, min(stretch, 4 * budget, self._fits))
-        return micro_batches(families, budget) if self.fast else padded_batches(families, budget)
+    def micro_batches(self, groups: Sequence[TokenGroup]) -> list[list[TokenGroup]]:
+        """Splits groups, in order, into what one pass can take."""
+        budget = self.token_budget(max((len(group.prompt) for group in groups), default=0))
+        return micro_batches(groups, budget) if self.packs else padded_batches(groups, budget)
 
-    def _budget(self, prompt: int) -> int:
-        """Left to us, a batch grows to leave room for completions after a long prompt."""
-        return self._asked or min(self._fits, max(best_batch_tokens(self.device), prompt * 3 // 2))
+    def token_budget(self, prompt_length: int) -> int:
+        """Unless the user has set it, a pass grows to leave room for completions after a long prompt."""
+        return self.pass_tokens or min(self.fitting_tokens, max(self.backend.pass_tokens, prompt_length * 3 // 2))
 
-    def pack(self, families: Sequence[Family], known: int = 0) -> Pack:
-        return pack(families, best_rows_step(self.device, self.dtype), known)
+    def pack(self, groups: Sequence[TokenGroup], cached: int = 0) -> Pack:
+        return pack(groups, self.backend.token_multiple, cached)
+
+    def attention(self, packed: Pack) -> Attend:
+        assert self.backend.attention is not None, "only the fast path packs"
+        return self.backend.attention(packed, self.device)
 
     def packed_states(self, packed: Pack, attend: Attend | None = None) -> Tensor:
         """The states of the pack's predictors."""
-        tokens, positions = (x[None, packed.known :].to(self.device) for x in (packed.tokens, packed.positions))
-        states = self.fast_states(tokens, positions, attend or self.attention(packed, self.device))
-        return states.squeeze(0)[(packed.predictors - packed.known).to(self.device)]
+        tokens, positions = (x[None, packed.cached :].to(self.device) for x in (packed.tokens, packed.positions))
+        states = self.states_at(tokens, positions, attend or self.attention(packed))
+        return states.squeeze(0)[(packed.predictors - packed.cached).to(self.device)]
 
-    def fast_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def states_at(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         # Without a mask, transformers would search the positions for packed sequences, and wait for the device.
         return self.states(tokens, position_ids=positions, attention_mask=torch.ones_like(tokens), attend=attend)
 
     @abstractmethod
     def states(self, tokens: Tensor, **inputs: Any) -> Tensor:
         """What the model passes to its output head, which is not run."""
+
+    @abstractmethod
+    def forward_pass(self, sequences: Sequence[list[int]]) -> Tensor:
+        """A pass as training makes it, up to the head, for measuring its memory."""
 
 
 def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:

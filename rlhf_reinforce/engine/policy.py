@@ -1,124 +1,96 @@
-"""The language model being trained: its output head, its weights for sampling, and its states over completions."""
+"""The language model being trained: its states over completions, their log-probs, and its set-up for sampling."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
-from itertools import groupby
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .blocks import PackedAttention
-from .device import trace_memory
-from .head import find_head
-from .linear import find_siblings, fuse, patched
-from .llama import is_llama, lean_forwards, sampling_stage
+from .attention.packing import TokenGroup
+from .model.fused import Siblings, Store, find_siblings, fuse, sibling_forwards
+from .model.head import Head, find_head, score, score_frozen
+from .model.linear import find_linears
+from .model.llama import lean_forwards, sampling_projection
+from .model.patching import patched
 from .network import Network
-from .packing import Family
-from .replay import Trace
-from .stem import Stem, stems
+from .sampling.interface import Sample
+from .shared_prefix import SharedPrefix, common_prefixes
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Policy(Network):
-    def __init__(
-        self, model: Any, dtype: torch.dtype, checkpointing: bool = False, batch_tokens: int | None = None
-    ) -> None:
-        super().__init__(model, dtype, checkpointing, batch_tokens)
+    head: Head = Head(nn.Identity(), 0)
+    siblings: Sequence[Siblings] = ()  # linear layers, grouped by the input that they share
+
+    def traced(self) -> Self:
+        """A copy with `head` and `siblings`, which are found by running the model on three tokens."""
         probe = torch.zeros(1, 3, dtype=torch.long, device=self.device)
-        with torch.no_grad(), self.precision():
-            run = partial(self.base, input_ids=probe, attention_mask=probe + 1, use_cache=False)
-            self._siblings, output = find_siblings(self.linears.values(), run)
-            self.head = find_head(self.base.get_output_embeddings(), lambda: run().logits, output.logits)
-        self.trace: Trace | None = None  # while `tracing`
+        run = partial(self.base, input_ids=probe, attention_mask=probe + 1, use_cache=False)
+        with torch.no_grad(), self.running({}, packed=False):
+            siblings, output = find_siblings(self.linears().values(), run)
+            head = find_head(self.base.get_output_embeddings(), lambda: run().logits, output.logits)
+        return replace(self, head=head, siblings=siblings)
 
     def width(self) -> int:
         """Of the states that `hidden` returns."""
-        with torch.no_grad(), self.precision():
+        with torch.no_grad(), self.running({}, packed=False):
             return self.states(torch.zeros(1, 2, dtype=torch.long, device=self.device)).shape[-1]
 
-    @contextmanager
-    def tracing(self, wanted: bool) -> Iterator[None]:
-        """Within this, `hidden` reuses what the sampler computed. So the weights must not change between the two."""
-        # In bfloat16, merging rounds an adapter's small changes away, and only the learner's own pass has them.
-        exact = self.dtype == torch.float32 and self.device.type == "cpu"
-        if wanted and exact and self.fast and is_llama(self.base, self.linears):
-            self.trace = self._trace
-            self.trace.clear()
-        try:
-            yield
-        finally:
-            self.trace = None
-
-    @cached_property
-    def _trace(self) -> Trace:
-        width = self.base.config.hidden_size
-        return Trace(self.layers, trace_memory(self.size) // (4 * width * len(self.layers)), width)
-
-    def training(self) -> Any:
-        self.head.refresh()
-        return super().training()
+    def new_sampler(self) -> Sample:
+        assert self.backend.sampler is not None
+        return self.backend.sampler(self)
 
     @contextmanager
-    def sampling(self, kept: dict[Any, Tensor] | None = None) -> Iterator[None]:
-        """The context for a sampler. Adapters are merged into a second copy of the weights, if there is room."""
-        self.head.refresh()
-        forwards, linears = self._unmerged(), self.linears
-        merges = bool(kept) or self.has_room_for_a_copy()
-        # Weights are kept for CUDA graphs, and there the compiler fuses the model's own layers.
-        lean = merges and kept is None and self.fast and is_llama(self.base, linears)
-        with self.precision():  # a caller's autocast would round the merged weights
-            if lean:
-                forwards |= lean_forwards(self.base, linears, sampling_stage)
-            for siblings in self._siblings if merges else ():
-                is_head = siblings[0].module is self.head.layer
-                if is_head and self.head.frozen:
-                    forwards[self.head.layer] = self.head.frozen
-                elif is_head or not lean:
-                    forwards |= fuse(siblings, kept)
-        # Other models may store tensors for later calls, and training could not use those made in inference mode.
-        with torch.inference_mode() if lean else torch.no_grad(), self.running(forwards):
+    def sampling(self, store: Store | None = None) -> Iterator[None]:
+        """The context for a sampler. It sees the weights as they are on entry."""
+        linears, fused = self.linears(), {}
+        forwards: dict[nn.Module, Any] = {module: linear.__call__ for module, linear in linears.items()}
+        with self.precision.applied():
+            for modules in self.siblings:
+                if all(module in linears for module in modules):
+                    siblings = [linears[module] for module in modules]
+                    fused[modules] = fuse(siblings, self.backend.prepack, store or (lambda _, tensor: tensor))
+                    forwards |= sibling_forwards(siblings, fused[modules])
+        if lean := self.is_lean(linears):
+            forwards |= lean_forwards(self.base, linears, partial(sampling_projection, fused))
+        # Inference mode is quicker, but its tensors cannot serve later calls, and other models' code may keep some.
+        with torch.inference_mode() if lean and not store else torch.no_grad(), self.running(forwards, self.packs):
             yield
 
-    def passes(self, families: Sequence[Family]) -> list[list[Family]]:
-        """`micro_batches` for the learner. A replayed token takes far less memory, so a family need seldom be split."""
-        passes = []
-        for traced, members in groupby(families, self._is_traced):
-            own = list(members)
-            whole = max(len(family.prompt) + sum(map(len, family.completions)) for family in own)
-            passes += self.micro_batches(own, whole if traced else 0)
-        return passes
-
-    def _is_traced(self, family: Family) -> bool:
-        return self.trace is not None and self.trace.holds(family)
-
-    def each_hidden(self, batches: Sequence[Sequence[Family]]) -> Iterator[Tensor]:
+    def each_hidden(self, batches: Sequence[Sequence[TokenGroup]]) -> Iterator[Tensor]:
         """`hidden` of each batch. Take each one's backward pass before asking for the next, and read to the end."""
-        shares = self.fast and self.attention is PackedAttention and not self._layer_forwards
-        for start, run in stems(batches):
-            if start and shares and not any(self._is_traced(family) for batch in run for family in batch):
-                stem = Stem(self, start)
-                yield from map(stem.states, run)
-                stem.backward()
+        for prefix, run in common_prefixes(batches):
+            if prefix and self.packs and self.backend.shares_prefixes:
+                shared = SharedPrefix(self, prefix)
+                yield from map(shared.states, run)
+                shared.backward()
             else:
                 yield from map(self.hidden, run)
 
-    def hidden(self, families: Sequence[Family]) -> Tensor:
+    def hidden(self, groups: Sequence[TokenGroup]) -> Tensor:
         """[completion tokens, width]: the state from which the head predicts each, having seen only those before it."""
-        if self.trace and all(map(self._is_traced, families)):
-            packed = self.pack(families)
-            with patched(self.trace.replaying(self.base, self.linears, families, packed)):
-                return self.packed_states(packed, PackedAttention(packed, self.device, keep=True))
-        if self.fast:
-            return self.packed_states(self.pack(families))
-        # Padding on the right is harmless in any causal model, whatever state it keeps.
-        pairs = [(prompt, completion) for prompt, completions in families for completion in completions]
-        ids = pad_sequence([torch.tensor(prompt + completion) for prompt, completion in pairs], batch_first=True)
-        starts, ends = torch.tensor([(len(p), len(p) + len(c)) for p, c in pairs]).T[:, :, None]
-        columns = torch.arange(ids.shape[1])
-        states = self.states(ids.to(self.device), attention_mask=(columns < ends).long().to(self.device))
-        return states[((columns >= starts - 1) & (columns < ends - 1)).to(self.device)]
+        if self.packs:
+            return self.packed_states(self.pack(groups))
+        ids, attended, predicting = (x.to(self.device) for x in padded(groups))
+        return self.states(ids, attention_mask=attended)[predicting]
+
+    def score(self, hidden: Tensor, tokens: Tensor, temperature: float, entropy: bool = False) -> Tensor:
+        """[tokens, 1] log-probs in float32, or [tokens, 2] with the entropy beside each. Use it inside `training()`."""
+        head, backend = self.head, self.backend
+        options = (temperature, entropy, self.chunk_tokens, backend.compile_head)
+        linear = next(find_linears(head.layer, self.precision.dtype_of, backend.product), None)
+        if linear and linear.module is head.layer and linear.frozen:
+            return score_frozen(head, linear, hidden, tokens, *options)
+        return score(head, hidden, tokens, *options)
+
+    @property
+    def chunk_tokens(self) -> int:
+        """How many tokens' logits may exist at once."""
+        return max(16, self.backend.chunk_logits // self.head.vocab)
 
     def states(self, tokens: Tensor, **inputs: Any) -> Tensor:
         if isinstance(self.head.layer, nn.Identity):
@@ -132,3 +104,18 @@ class Policy(Network):
         with patched({self.head.layer: catch}):
             self.base(input_ids=tokens, use_cache=False, **inputs)
         return caught[0]
+
+    def forward_pass(self, sequences: Sequence[list[int]]) -> Tensor:
+        return self.hidden([TokenGroup(ids[:1], [ids[1:] + ids[:1]]) for ids in sequences])
+
+
+def padded(groups: Sequence[TokenGroup]) -> tuple[Tensor, Tensor, Tensor]:
+    """A row for each completion: its ids after its prompt's, the attention mask, and where a state predicts its tokens.
+
+    Padding on the right is harmless in any causal model, whatever state it keeps.
+    """
+    pairs = [(prompt, completion) for prompt, completions in groups for completion in completions]
+    ids = pad_sequence([torch.tensor(prompt + completion[:-1]) for prompt, completion in pairs], batch_first=True)
+    starts, ends = torch.tensor([(len(p) - 1, len(p) + len(c) - 1) for p, c in pairs]).T[:, :, None]
+    columns = torch.arange(ids.shape[1])
+    return ids, (columns < ends).long(), (columns >= starts) & (columns < ends)

@@ -1,121 +1,185 @@
-"""Chooses the fastest sampler whose results, and the learner's, agree with the model's own plain forward pass."""
+"""Checks a backend against the model's own plain forward and backward pass, on a few tokens."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import UserError
-from ..rollouts import Completion
-from .attention import Rule, Unsupported
-from .blocks import PackedAttention
-from .cache import LayerShape
-from .draw import Limits, Request
-from .general import GeneralSampler
+from ..errors import Unsupported
+from .attention.packing import TokenGroup
+from .classifier import Classifier
 from .network import Network
-from .packing import Family, pack
-from .policy import Policy
-from .sampler import Sampler
+from .policy import Policy, padded
+from .sampling.interface import Limits, Request
 
-Sample = Callable[[Sequence[Request], Limits], list[Completion]]
-logger = logging.getLogger(__name__)
-
-# Mean log-prob error as a share of the logits' spread. Rounding stays well below it, and a wrong layout well above.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.06}
-
-
-def choose_sampler(policy: Policy) -> tuple[Sample, str]:
-    """Also sets `policy.fast`. Returns the sampler, and the path in words."""
-    try:
-        policy.fast = True
-        sampler = Sampler(policy, layer_shapes(policy))
-        check(policy, sampler)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # a model's own code can fail in any way on inputs that it was not written for
-        policy.fast, reason = False, describe(error)
-    else:
-        return _speed_up(sampler)
-    # Llama 4 scales its queries by their place in the padded row, which shows only after thousands of tokens.
-    may_pad = not getattr(policy.base.config.get_text_config(), "attn_temperature_tuning", False)
-    for pads, caches in [(may_pad, True), (False, True), (False, False)]:
-        try:
-            check(policy, general := GeneralSampler(policy, pads, caches))
-        except Exception as error:
-            failure = error
-        else:
-            logger.warning("This model takes the general path, which is right but slower: %s.", reason)
-            return general, f"general, since {reason}"
-    raise UserError(f"This model cannot be trained as a causal language model: {describe(failure)}.") from failure
+# The mean error that is always accepted: in outputs as a share of the logits' spread, and in a gradient as a share of
+# its size. Rounding stays well below these in most models, and a fault well above.
+_OUTPUT_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.06}
+_GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.25}
+# However much a model magnifies rounding, a result this far off is not accepted.
+_MOST_OUTPUT_ERROR, _MOST_GRADIENT_ERROR = 0.4, 0.9
+_LARGEST_CHECKED = 2**22  # gradients of larger weights are not compared, since two sets of them may not fit
 
 
-def _speed_up(sampler: Sampler) -> tuple[Sample, str]:
-    device = sampler.policy.device.type
-    if device != "cuda":
-        if device != "cpu":
-            logger.warning("On %s, plain torch runs the model: the GPU kernels and compiling need CUDA.", device)
-        return sampler, "fast"
-    from .cuda.choice import SPEED_UPS, SpeedUps  # slow to import
+class Expected(NamedTuple):
+    """A result of the plain pass, and the mean errors that are always and never accepted in it."""
 
-    logger.info("Compiling for the GPU and checking the results, which takes longest the first time.")
-    sampler, on = SpeedUps(sampler).choose()
-    return sampler, f"fast, with {', '.join(SPEED_UPS[name] for name in on) or 'plain torch'}"
+    values: Tensor
+    tolerance: float
+    most: float
 
 
-def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, Unsupported) else f"it raised {error!r:.200}"
+def require_agreement(network: Network, found: Mapping[str, Tensor], plain: Callable[[], dict[str, Expected]]) -> None:
+    """Raises `Unsupported` unless each of the backend's results agrees with the plain pass's of that name.
+
+    Some models magnify rounding, as Qwen2's large biases do, and some devices round coarsely, as with TF32. So a
+    result that misses its tolerance still passes if rounding alone moves the plain pass about as far.
+    """
+    with network.running({}, packed=False):
+        expected = plain()
+        errors = {name: _error(found[name], own.values) for name, own in expected.items()}
+        if all(errors[name] <= own.tolerance for name, own in expected.items()):
+            return
+        with _rounding_differently(network):
+            shaken = plain()
+    for name, own in expected.items():
+        if not errors[name] <= max(own.tolerance, min(2 * _error(shaken[name].values, own.values), own.most)):
+            raise Unsupported(f"{name} differed from the model's plain pass by {errors[name]:.2g}")
 
 
-def layer_shapes(policy: Network) -> dict[nn.Module, LayerShape]:
-    """Also refuses what a short probe could miss, or rounding could hide."""
-    config = policy.base.config.get_text_config()
-    if not policy.base.is_backend_compatible():
-        raise Unsupported("its attention cannot be replaced")
-    if others := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        raise Unsupported(f"it has layers of type {', '.join(sorted(others))}")
-    if any(isinstance(module, nn.Conv1d) for module in policy.base.modules()):
-        raise Unsupported("it has convolutions")
-    if getattr(config, "attention_chunk_size", None):
-        raise Unsupported("it attends in chunks")
-    packed, shapes = pack([Family([0, 0], [[0]])]), {}
-    attention = PackedAttention(packed, policy.device)
-
-    def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
-        if layer in shapes:
-            raise Unsupported("it attends more than once in a layer")
-        shapes[layer] = LayerShape(k.shape[1], k.shape[-1], v.shape[-1])
-        return attention(layer, q, k, v, rule)
-
-    with torch.no_grad(), policy.training():
-        policy.packed_states(packed, attend)
-    if len(shapes) < config.num_hidden_layers:
-        raise Unsupported("some of its layers do not attend")
-    return shapes
-
-
-@torch.no_grad()
-def check(policy: Policy, sample: Sample, length: int = 9, new: int = 4) -> None:
-    """Raises `Unsupported` unless both the sampler and the learner agree with the plain forward pass."""
-    generator = torch.Generator().manual_seed(0)
-    words = torch.randint(min(policy.head.vocab, 1000), (length + 2,), generator=generator).tolist()
+def check_policy(policy: Policy, length: int = 9, new: int = 4) -> None:
+    """Checks the sampler, the learner and its gradient, on `new` tokens after prompts of up to `length`."""
+    sample, words = policy.new_sampler(), _words(policy.head.vocab, length + 2)
     prompts = [words[:length], words[:2] + words[length:]]  # uneven, with a common start
-    completions = sample([Request(prompt, [(i, 0), (i, 1)]) for i, prompt in enumerate(prompts)], Limits(new, 1.0, []))
-    families = [Family(prompt, [c.ids for c in completions[2 * i : 2 * i + 2]]) for i, prompt in enumerate(prompts)]
-    tokens = torch.tensor([token for c in completions for token in c.ids], device=policy.device)
-    with policy.training():
-        learned = policy.head.score(policy.hidden(families), tokens, 1.0)[:, 0]
 
-    plain = []
-    for prompt, own in families:
-        ids = torch.tensor([prompt + completion for completion in own], device=policy.device)
-        with policy.precision():
-            logits = policy.base(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-        plain.append(logits[:, len(prompt) - 1 : -1].flatten(0, 1).float())
-    logits = torch.cat(plain)
-    expected = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-    sampled = torch.tensor([logprob for c in completions for logprob in c.logprobs], device=policy.device)
-    limit = TOLERANCE[policy.dtype] * float(logits.clamp_min(logits.max() - 1e3).std(-1).mean()) + 1e-6
-    for name, logprobs in [("sampler", sampled), ("learner", learned)]:
-        if not (error := float((logprobs - expected).abs().mean())) <= limit:
-            raise Unsupported(f"the {name}'s log-probs differ from its plain forward pass by {error:.2g}")
+    def plain_logits(groups: list[TokenGroup]) -> Tensor:
+        ids, attended, predicting = (x.to(policy.device) for x in padded(groups))
+        return policy.base(input_ids=ids, attention_mask=attended, use_cache=False).logits[predicting].float()
+
+    with _small_adapter(policy, lambda: plain_logits([TokenGroup(prompts[0], [[0]])])[0]):
+        # The first completion is greedy, so it begins with the token that the small adapter moves most.
+        completions = sample([Request(prompts[0], [None, (0,)]), Request(prompts[1], [(1,), (2,)])], Limits(new, 1, []))
+        groups = [
+            TokenGroup(prompt, [c.ids for c in completions[2 * i : 2 * i + 2]]) for i, prompt in enumerate(prompts)
+        ]
+        tokens = torch.tensor([token for c in completions for token in c.ids], device=policy.device)
+        sampled = torch.tensor([logprob for c in completions for logprob in c.logprobs], device=policy.device)
+
+        def plain() -> dict[str, Expected]:
+            logits = plain_logits(groups)
+            logprobs, spread = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0], _spread(logits)
+            expected = _expected_output(policy, logprobs, spread)
+            first = expected._replace(values=expected.values[:1], tolerance=3 * expected.tolerance)
+            outputs = {"the sampler's log-probs": expected, "the learner's log-probs": expected}
+            return outputs | {"the sampler's first log-prob": first} | _expected_gradients(policy, logprobs)
+
+        with policy.training():
+            learned = policy.score(policy.hidden(groups), tokens, 1.0)[:, 0]
+            found = {"the learner's log-probs": learned} | _gradients(policy, learned)
+        found |= {"the sampler's log-probs": sampled, "the sampler's first log-prob": sampled[:1]}
+        require_agreement(policy, found, plain)
+
+
+def check_classifier(classifier: Classifier) -> None:
+    """Checks its logits, and their gradient if it learns, against those of each sequence alone."""
+    config = classifier.base.config.get_text_config()
+    end = [] if not classifier.base.config.is_encoder_decoder else [config.eos_token_id]  # which such a model reads
+    words = [word for word in _words(config.vocab_size, 30) if word not in (config.pad_token_id, *end)]
+    # Uneven, and some with a common start.
+    probes = [ids + end for ids in (words[:9], words[:2] + words[9:11], words[11:17], words[11:14] + words[17:22])]
+
+    def plain_logits() -> Tensor:
+        return torch.cat([classifier.padded_logits([ids]) for ids in probes]).float()
+
+    def plain() -> dict[str, Expected]:
+        logits = plain_logits()
+        size = float(logits.detach().square().mean().sqrt())
+        return {"the logits": _expected_output(classifier, logits, size)} | _expected_gradients(classifier, logits)
+
+    with _small_adapter(classifier, lambda: plain_logits().flatten()):
+        with classifier.training():
+            logits = classifier.logits(probes)
+            found = {"the logits": logits} | _gradients(classifier, logits)
+        require_agreement(classifier, found, plain)
+
+
+@contextmanager
+def _small_adapter(network: Network, plain_logits: Callable[[], Tensor]) -> Iterator[None]:
+    """Moves the adapter, since a new one adds exactly 0, which would hide any fault in its part.
+
+    Like AdamW's first steps, the move is tiny in each weight, and yet large in effect: it raises the highest of the
+    logits by half their spread. A backend that rounds such a move away then fails the check.
+    """
+    factors = {name: w for name, w in network.weights.items() if "lora_B" in name or "lora_embedding_A" in name}
+    moved = {}
+    with torch.inference_mode(False), torch.set_grad_enabled(bool(network.weights)):
+        if factors:
+            with network.running({}, packed=False):
+                logits = plain_logits()
+                grads = torch.autograd.grad(logits.max(), list(factors.values()), materialize_grads=True)
+            slope = float(sum(grad.abs().sum() for grad in grads))
+            size = min(0.02, _spread(logits) / 2 / max(slope, 1e-30))
+            moved = {name: w.data + size * grad.sign() for (name, w), grad in zip(factors.items(), grads, strict=True)}
+        with network.using(moved):
+            yield
+
+
+def _gradients(network: Network, outputs: Tensor) -> dict[str, Tensor]:
+    """The down factors' gradient is as small as the adapter, so it is compared apart from the rest."""
+    weights = {name: weight for name, weight in network.weights.items() if weight.numel() <= _LARGEST_CHECKED}
+    if not weights:
+        return {}
+    grads = torch.autograd.grad(outputs.mean(), list(weights.values()), materialize_grads=True)
+    parts: dict[str, list[Tensor]] = {}
+    for name, grad in zip(weights, grads, strict=True):
+        parts.setdefault("the down factors' gradient" if "lora_A" in name else "the gradient", []).append(
+            grad.flatten()
+        )
+    return {name: torch.cat(own) for name, own in parts.items()}
+
+
+def _expected_output(network: Network, values: Tensor, spread: float) -> Expected:
+    return Expected(values.detach(), _OUTPUT_TOLERANCE[network.dtype] * spread + 1e-6, _MOST_OUTPUT_ERROR * spread)
+
+
+def _expected_gradients(network: Network, outputs: Tensor) -> dict[str, Expected]:
+    return {name: expected_gradient(network, grad) for name, grad in _gradients(network, outputs).items()}
+
+
+def expected_gradient(network: Network, grad: Tensor) -> Expected:
+    size = float(grad.abs().mean())
+    return Expected(grad, _GRADIENT_TOLERANCE[network.dtype] * size, _MOST_GRADIENT_ERROR * size)
+
+
+@contextmanager
+def _rounding_differently(network: Network) -> Iterator[None]:
+    """Adds noise to each linear layer's output, a few times as large as the error of the device's own products."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 256, 256, generator=generator).to(network.dtype)
+    exact, rounded = a.double() @ b.double(), (a.to(network.device) @ b.to(network.device)).cpu().double()
+    size = 2 * float((rounded - exact).norm() / exact.norm())
+
+    def shake(_: nn.Module, __: object, out: Tensor) -> Tensor:
+        noise = 1 + size * torch.randn(out.shape, generator=generator)
+        return (out * noise.to(out.device)).to(out.dtype)
+
+    with ExitStack() as hooks:
+        for module in network.linears():
+            hooks.enter_context(module.register_forward_hook(shake))
+        yield
+
+
+def _words(vocab: int, count: int) -> list[int]:
+    """Not just the first ids, which are often untrained, and make rounding errors grow."""
+    return torch.randint(min(vocab, 1000), (count,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _spread(logits: Tensor) -> float:
+    """Tokens that the model bans with a huge negative logit do not count in full."""
+    return float(logits.detach().clamp_min(logits.detach().max() - 1e3).std(-1).mean())
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return float((found.detach().float() - expected.float()).abs().mean())

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithms import GROUP_BASELINES
 from ..config import Config
+from ..config.algorithms import GROUP_BASELINES
 from .baselines import BASELINES, Episodes, mean_of_scored
 from .returns import gae, n_step_returns, reward_to_go
 

@@ -2,12 +2,11 @@
 
 from .builtin import exact_match_reward, finished_reward, format_reward, length_reward, math_reward
 from .extract import extracted_answer
-from .reward_set import CHECKED_ANSWERS, RewardSet, Rows, TrainerState
+from .reward_set import CHECKED_ANSWERS, RewardSet, TrainerState
 
 __all__ = [
     "CHECKED_ANSWERS",
     "RewardSet",
-    "Rows",
     "TrainerState",
     "exact_match_reward",
     "extracted_answer",

@@ -16,7 +16,7 @@ from ..rollouts import Completion, Prompt, Score
 from .builtin import exact_match_reward, is_text, math_reward
 from .results import checked, finite, listed, weighted_sum
 from .specs import ARGUMENTS, Reward, load
-from .text import Decoder, opening
+from .text import Detokenizer, opening
 from .verifier import readable
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,9 @@ class TrainerState:
     num_input_tokens_seen: int = 0
 
 
-class Rows(Protocol):
+class Table(Protocol):
+    """The data, as far as rewards look at it before training."""
+
     @property
     def columns(self) -> list[str]: ...
     def column(self, name: str) -> list[Any]: ...
@@ -55,9 +57,9 @@ class RewardSet:
         if not self._rewards:
             raise UserError("`rewards` is empty. Name at least one, such as `math` or `my_rewards.py:function`.")
         self.specs = [reward.spec for reward in self._rewards]
-        self._decoder = Decoder(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer)
 
-    def check(self, rows: Rows, most: int = CHECKED_ANSWERS) -> None:
+    def check(self, rows: Table, most: int = CHECKED_ANSWERS) -> None:
         """Refuses data that the rewards could not score, without calling any. It reads up to `most` maths answers."""
         _refuse_collisions(rows.columns)
         for reward in self._rewards:
@@ -74,8 +76,8 @@ class RewardSet:
             return [[] for _ in prompts], {}
         columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
         _refuse_collisions(columns)
-        texts = [self._decoder.completion(each) for _, each in pairs]
-        ends = [self._decoder.prompt_end(prompt.ids) for prompt in prompts]
+        texts = [self._detokenizer.completion(each) for _, each in pairs]
+        ends = [self._detokenizer.prompt_end(prompt.ids) for prompt in prompts]
         ends = [end for end, group in zip(ends, completions, strict=True) for _ in group]
         lengths = [len(each.ids) for _, each in pairs]
         metrics: dict[str, list[float]] = {}
@@ -134,7 +136,7 @@ def _refuse_collisions(columns: Sequence[str]) -> None:
         raise UserError(f"The data has a column `{taken[0]}`, but rewards get an argument of that name. Rename it.")
 
 
-def _check_answers(reward: Reward, rows: Rows, most: int) -> None:
+def _check_answers(reward: Reward, rows: Table, most: int) -> None:
     answers = rows.column("answer")
     usable, stride = (readable, (len(answers) - 1) // most + 1) if reward.function is math_reward else (is_text, 1)
     tried = range(0, len(answers), stride)

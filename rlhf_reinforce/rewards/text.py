@@ -22,7 +22,7 @@ _THINKING_TAG = re.compile(f"({'|'.join(map(re.escape, [*_THINKING, *_THINKING.v
 _LEFT_OPEN = re.compile(rf"(?:{'|'.join(map(re.escape, _THINKING))})\s*\Z")
 
 
-class Decoder:
+class Detokenizer:
     """Leaves out the stop token and special tokens, but never a thinking or answer tag."""
 
     def __init__(self, tokenizer: Any) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import fsum, inf, nan, sqrt
 from typing import Any
 
-from ..settings import Settings
+from ..config import Settings
 from .logs import Line
 
 OPENING, WINDOW = 5, 20  # steps

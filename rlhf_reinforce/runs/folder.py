@@ -9,9 +9,9 @@ from typing import Any
 import yaml
 from filelock import BaseFileLock, FileLock, Timeout
 
+from ..config import Settings
 from ..errors import UserError
 from ..recipe import RUN_HEADER, anchored, is_run_config
-from ..settings import Settings
 from . import checkpoints
 from .files import atomic, standing
 from .trackers import check_installed

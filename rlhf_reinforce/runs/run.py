@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from ..config import Settings
 from ..errors import UserError
 from ..rollouts import Group, Metrics
-from ..settings import Settings
 from . import checkpoints, files, logs
 from .checkpoints import Checkpoint, ModelWriter
 from .diagnosis import Finding, Watch
@@ -29,8 +29,8 @@ class Run:
     Until `begin`, an existing folder is only read, so a resume that is refused leaves it as it was.
     """
 
-    def __init__(self, settings: Settings, resume: bool = False, accelerator: Any = None) -> None:
-        self._settings, self._resume, self._accelerator = settings, resume, accelerator
+    def __init__(self, settings: Settings, resume: bool = False) -> None:
+        self._settings, self._resume = settings, resume
         self._evaluations: dict[int, float] = {}
         self._unreported = False
 
@@ -66,7 +66,7 @@ class Run:
         self._step, self._values = max(last, 0), resolved(settings, root)
         with files.writing_to(self.folder):
             if settings.report_to:  # first, since a tracker can refuse to start
-                self._stack.enter_context(tracking(self._accelerator, root, self._values, last + 1))
+                self._track = self._stack.enter_context(tracking(root, self._values, last + 1))
             self._keep_lock = True
             names = {path: name for name, path in files.standing(root).items()}
             files.recover(root)  # first, or a replaced copy would take the place of a damaged checkpoint
@@ -96,7 +96,7 @@ class Run:
             logs.append(self._root / logs.METRICS, [line])
             logs.append(self._root / logs.SAMPLES, logs.sample_lines(line, groups, advantages))
             if self._settings.report_to:
-                self._accelerator.log({k: v for k, v in line.items() if k != "step" and v is not None}, step=step)
+                self._track({k: v for k, v in line.items() if k != "step" and v is not None}, step)
         self._progress.show(line)
         if scores := [
             f"{name} {line[name]:.3f}" for name in ("eval_reward", "eval_accuracy") if line.get(name) is not None

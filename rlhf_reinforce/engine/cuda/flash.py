@@ -9,8 +9,9 @@ from torch._dynamo import maybe_mark_dynamic
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-from ..attention import Rule, Unsupported
-from ..packing import Pack
+from ...errors import Unsupported
+from ..attention.interface import Rule
+from ..attention.packing import Pack
 
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}  # 2.11 needs no telling
 _RECOMPUTE_ABOVE = 8  # copies of each key, on average

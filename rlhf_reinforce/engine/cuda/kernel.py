@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from ..attention import Rule
+from ..attention.interface import Rule
 
 _PROGRAMS = 512  # enough to fill a large card
 _MAX_SPLITS = 32

@@ -1,0 +1,5 @@
+"""The command line."""
+
+from .parsing import main
+
+__all__ = ["main"]

@@ -1,0 +1,155 @@
+"""What each command does and prints. The heavy imports wait until the cheap checks have passed."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import runs
+from ..config import Config, RewardConfig, Settings
+from ..rollouts import Group, Metrics
+from .process import import_frozen, tune_process
+
+if TYPE_CHECKING:
+    from ..trainer import Trainer
+
+
+def train_command(config: Config, resume: bool) -> None:
+    _check_folder(config, resume)
+    trainer = _trainer(config)
+    result = trainer.train(resume)
+    final = result.folder / "final"
+    stages = {name: e for name, e in [("before", result.before), ("after", result.after)] if e}
+    if stages:
+        _say("\nOn the held-out prompts:", *_table({name: e.metrics for name, e in stages.items()}))
+        pairs = list(zip(*(e.groups for e in stages.values()), strict=True))
+        shown = max(pairs, key=lambda pair: sum(pair[-1].totals) - sum(pair[0].totals))
+        _say(f"\n{'The prompt on which it gained most' if result.before else 'One of them'}: {_last_message(shown[0])}")
+        _say(*(f"  {name:<7}{group.scores[0].text!r:.400}" for name, group in zip(stages, shown, strict=True)))
+    library, loader = (
+        ("peft", "AutoPeftModelForCausalLM") if config.lora_r else ("transformers", "AutoModelForCausalLM")
+    )
+    _say(f"\nCurves and samples are in {result.folder / 'report.html'}. Load the result with:\n")
+    _say(f"  from {library} import {loader}", f"  model = {loader}.from_pretrained({str(final)!r})")
+
+
+def check_command(config: Config) -> None:
+    from ..rewards import CHECKED_ANSWERS, extracted_answer
+
+    trainer = _trainer(config)
+    parts = trainer.parts
+    for rewards, prompts in ((parts.rewards, parts.prompts), (parts.eval_rewards, parts.eval_prompts)):
+        if prompts and len(prompts) > CHECKED_ANSWERS:
+            rewards.check(prompts.rows, most=len(prompts))
+    step, config = trainer.step(), trainer.config
+    group, metrics = max(step.groups, key=lambda group: group.varies), step.metrics
+    _say(
+        f"A prompt as the model sees it ({len(group.prompt.ids)} tokens):\n", trainer.tokenizer.decode(group.prompt.ids)
+    )
+    if "answer" in group.prompt.columns:
+        _say(f"\nIts answer: {group.prompt.columns['answer']!s:.300}")
+    for completion, score in list(zip(group.completions, group.scores, strict=True))[:4]:
+        notes = [f"{name} {'none' if value is None else f'{value:.3g}'}" for name, value in score.parts.items()]
+        if "answer" in group.prompt.columns:
+            notes.append(f"extracted answer: {extracted_answer(score.text, completion.finished) or 'none'}")
+        _say(f"\n[{', '.join(notes)}{'' if completion.finished else ', cut off'}]", f"{score.text:.1000}")
+    seconds, signal = metrics["step_time"], sum(any(advantages) for advantages in step.advantages)
+    if seconds < 20:  # start-up work, such as compiling kernels, can be most of a first step
+        seconds = trainer.step().metrics["step_time"]
+    _say(
+        f"\nIn one trial step, which was not saved:\n  mean reward: {metrics.get('reward', float('nan')):.3g}",
+        f"  groups that carry a signal: {signal} of {len(step.groups)}",
+        f"  completions cut off at {config.max_completion_length} tokens: {metrics['completions/clipped_ratio']:.0%}",
+        f"  path: {parts.policy.backend.description}, in {str(parts.policy.dtype).removeprefix('torch.')} "
+        f"on {trainer.world.device}",
+        f"  time: {seconds:.2f} s a step, about {timedelta(seconds=round(seconds * config.max_steps))} "
+        f"for {config.max_steps} steps",
+    )
+    if not signal:
+        _say("No group has a signal, so there is nothing to learn from. Check the rewards and `max_completion_length`.")
+
+
+def eval_command(config: Config, adapter: str | None = None) -> None:
+    if not config.dataset:  # nothing is trained, so an evaluation set is enough
+        moved = {"dataset": config.eval_dataset, "dataset_split": config.eval_split}
+        config = config.replace(**moved, eval_dataset=None, eval_split=None)
+    elif not (config.eval_dataset or config.eval_split or config.eval_size):
+        _say("There is no evaluation set, so these figures are for the training data.")
+    config = config.replace(rewards=config.eval_rewards or config.rewards, eval_rewards=[])
+    models = {"base": config.replace(adapter=None)}
+    if adapter := adapter or config.adapter:
+        folder = runs.checkpoints.result(Path(adapter).expanduser())
+        runs.folder.check_held_out(folder, config)
+        whole = Path(folder, "config.json").is_file()  # from full fine-tuning, or an export
+        trained = {"model": folder, "adapter": None} if whole else {"adapter": folder, "lora_r": config.lora_r or 1}
+        models = {"trained": config.replace(**trained)} | models  # first, so that a wrong folder shows at once
+    results = {name: _trainer(settings).evaluate().metrics for name, settings in models.items()}
+    _say(*_table(dict(reversed(results.items()))))
+
+
+def train_reward_command(config: RewardConfig, resume: bool = False) -> None:
+    if not resume:  # what a resume may change depends on the number of steps, and so on the data
+        _check_folder(config, resume)
+    folder, _, found = _imported("training.preference").RewardTrainer(config=config).train(resume)
+    if found:
+        _say(
+            f"\nAccuracy on {found['eval_pairs']:,} held-out pairs:",
+            f"  the reward model       {found['eval_accuracy']:.1%} "
+            f"(95% interval {found['eval_accuracy_low']:.1%} to {found['eval_accuracy_high']:.1%})",
+            f"  the longer reply wins  {found['eval_length_accuracy']:.1%}",
+        )
+    _say(f"\nCurves are in {folder / 'report.html'}. Use the model in a recipe with:\n")
+    _say(f"  rewards: [{{use: model, model: {str((folder / 'final').resolve())!r}}}]")
+
+
+def export_command(run_dir: str, out_dir: str) -> None:
+    runs.show_messages()
+    runs.export(Path(run_dir), Path(out_dir))
+    _say(f"Wrote {out_dir}. Load it with `AutoModelForCausalLM.from_pretrained({out_dir!r})`.")
+
+
+def report_command(run_dirs: list[str], out: str | None) -> None:
+    _say(f"Wrote {runs.write_report([Path(folder) for folder in run_dirs], Path(out) if out else None)}.")
+
+
+def _check_folder(settings: Settings, resume: bool) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:  # several processes check once they can tell each other
+        runs.check_folder(settings, resume)
+
+
+def _trainer(config: Config) -> "Trainer":
+    return _imported("trainer").Trainer(config=config)
+
+
+def _imported(name: str) -> Any:
+    tune_process()
+    module = import_frozen(f"rlhf_reinforce.{name}")
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    return module
+
+
+def _table(columns: dict[str, Metrics]) -> list[str]:
+    def cell(metrics: Metrics, name: str) -> str:
+        interval = name == "eval_reward" and "eval_reward_low" in metrics
+        note = f" ({metrics['eval_reward_low']:.3f} to {metrics['eval_reward_high']:.3f})" if interval else ""
+        return f"{metrics.get(name, float('nan')):.3f}{note}"
+
+    names = list(next(iter(columns.values())))
+    parts = [name for name in names if name.startswith("eval_rewards/") and name.endswith("/mean")]
+    labels = {"eval_reward": "reward (95% interval)"}
+    labels |= {name: name.removeprefix("eval_") for name in names if "pass@" in name or (name in parts and parts[1:])}
+    labels |= {"eval_completions/clipped_ratio": "share cut off", "eval_completions/mean_length": "mean length"}
+    rows = [["", *columns], *([label, *(cell(m, name) for m in columns.values())] for name, label in labels.items())]
+    return ["  " + "".join(f"{text:<28}" for text in row).rstrip() for row in rows]
+
+
+def _last_message(group: Group) -> str:
+    content = group.prompt.content
+    return f"{content if isinstance(content, str) else content[-1]['content']!r:.400}"
+
+
+def _say(*lines: str) -> None:
+    if int(os.environ.get("RANK", 0)) == 0:
+        print(runs.printable("\n".join(lines)))

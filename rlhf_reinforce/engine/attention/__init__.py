@@ -1,0 +1,1 @@
+"""Attention over packed sequences, for prompts and training, and over a paged cache, for decoding."""

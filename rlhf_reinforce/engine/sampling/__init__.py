@@ -1,0 +1,1 @@
+"""Writes completions: with a scheduler and a paged cache, or through `generate`."""

@@ -1,0 +1,122 @@
+"""What every kind of training does around its steps: the run folder, evaluations, checkpoints and stopping."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..rollouts import Group, Metrics
+from ..runs import Checkpoint, Run
+from .failures import explaining_memory
+from .metrics import Evaluation
+from .processes import World
+from .signals import StopSignals
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Step:
+    metrics: Metrics
+    groups: Sequence[Group] = ()  # those that it learned from
+    advantages: Sequence[Sequence[float]] = ()  # each completion's mean, by group
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    steps: int
+    before: Evaluation | None  # None without an evaluation set, and after a resume
+    after: Evaluation | None
+
+
+class Loop(ABC):
+    """Only the first process touches the run folder, so machines need not share a disk. All learn of its errors."""
+
+    world: World
+    config: Any
+    steps: int  # done so far
+
+    @abstractmethod
+    def save_model(self, folder: str | Path) -> None: ...
+
+    @abstractmethod
+    def _step(self) -> Step: ...
+
+    @abstractmethod
+    def _held_out(self) -> Evaluation | None: ...
+
+    @abstractmethod
+    def _checkpoint(self) -> Checkpoint: ...
+
+    @abstractmethod
+    def _restore(self, checkpoint: Checkpoint) -> None: ...
+
+    @abstractmethod
+    def _is_midway(self) -> bool:
+        """Whether the weights hold only a part of a step."""
+
+    def _called_off(self, metrics: Metrics) -> bool:
+        return False
+
+    def _train(self, resume: bool) -> Result:
+        on_main, config, before, after = self.world.on_main, self.config, None, None
+        run = Run(config, resume)
+        # Breaking off must leave whole weights to save, and no process waiting.
+        signals = StopSignals(safe=lambda: self.world.working and not self._is_midway())
+        with signals, explaining_memory(), ExitStack() as stack:
+            folder = on_main(lambda: stack.enter_context(run).folder)
+            if checkpoint := on_main(run.restore):
+                self._restore(checkpoint)  # it may refuse, so nothing has been written yet
+            on_main(run.begin)
+            self.config, self._saved = config.replace(output_dir=folder), self.steps if checkpoint else 0
+            if not checkpoint:
+                before = self._evaluate_into(run)
+            elif self._evaluation_is_due() and not on_main(lambda: run.has_evaluation(self.steps)):
+                after = self._evaluate_into(run)
+            del checkpoint  # a second copy of the weights and their moments
+            ending = False
+            while self.steps < config.max_steps and not ending:
+                with self._rescuing(run, folder):
+                    step = self._step()
+                self._log(run, step)
+                with self._rescuing(run, folder):
+                    ending = self._called_off(step.metrics) or self.steps == config.max_steps
+                    if ending or self._evaluation_is_due():
+                        after = self._evaluate_into(run)
+                    if (signal := max(self.world.each(lambda: signals.received))) and not ending:
+                        signals.stop(signal)
+                if ending or self.steps % config.save_steps == 0 or on_main(lambda: run.is_best(self.steps)):
+                    on_main(lambda: run.save(self._checkpoint(), self.save_model))
+                    self._saved = self.steps
+            on_main(lambda: run.finish(self.save_model))
+        return Result(folder, self.steps, before, after)
+
+    def _log(self, run: Run, step: Step) -> None:
+        self.world.on_main(lambda: run.log(self.steps, step.metrics, step.groups, step.advantages))
+
+    def _evaluation_is_due(self) -> bool:
+        every = self.config.eval_steps
+        return self.steps == self.config.max_steps or bool(every and self.steps % every == 0)
+
+    def _evaluate_into(self, run: Run) -> Evaluation | None:
+        if evaluation := self._held_out():
+            self._log(run, Step(evaluation.metrics, evaluation.groups))
+        return evaluation
+
+    @contextmanager
+    def _rescuing(self, run: Run, folder: Path) -> Iterator[None]:
+        """If the block fails or is stopped, saves the last whole step."""
+        try:
+            yield
+        except BaseException:
+            # The other processes may be gone, so this does not wait for them.
+            if self.world.rank == 0 and self.steps > self._saved and not self._is_midway():
+                run.save(self._checkpoint(), self.save_model)
+                self._saved = self.steps
+            if self._saved:
+                logger.info(f"Step {self._saved} is saved in {folder}. Go on with `--resume`.")
+            raise
