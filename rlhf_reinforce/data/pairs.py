@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from ..config import RewardConfig
 from ..errors import UserError
 from .exchanges import Content, Exchanges, as_chat
+from .identity import split_off
 from .messages import content_text, prompt_text
 from .rows import Rows
 from .sources import PROMPT_COLUMNS
-from .splits import existing_column, read_splits, split_off
+from .splits import existing_column, read_splits
 
 log = logging.getLogger(__name__)
 

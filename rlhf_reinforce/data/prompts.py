@@ -1,16 +1,14 @@
 """Rows as token ids, in the order in which training and evaluation take them."""
 
-import hashlib
 import logging
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
 
-from pydantic_core import to_json
-
 from ..config import Config
 from ..errors import UserError
 from ..rollouts import Message, Prompt
+from .identity import fingerprint
 from .messages import content_text
 from .order import epoch_order, row_at
 from .rows import Rows
@@ -67,16 +65,7 @@ class Prompts:
         return prompts
 
     def fingerprint(self) -> str:
-        """Covers every prompt and answer, and the other columns of some rows spread evenly over the data."""
-        digest = hashlib.sha256()
-        sample = [self.rows[i] for i in range(0, len(self), len(self) // _CHECKED + 1)]
-        for values in [
-            sample,
-            *(self.rows.column(name) for name in (self.column, "answer") if name in self.rows.store),
-        ]:
-            for start in range(0, len(values), 10_000):
-                digest.update(to_json(values[start : start + 10_000], bytes_mode="hex", fallback=lambda _: None))
-        return digest.hexdigest()[:16]
+        return fingerprint(self.rows, self.column)
 
     def _prompt(self, index: int) -> Prompt | None:
         if index in self.dropped:

@@ -1,15 +1,13 @@
 """Training and evaluation rows, checked as far as is possible without a tokenizer."""
 
 import logging
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ..config import Config, Settings
 from ..errors import UserError, suggest
+from .identity import split_off
 from .messages import prompt_text
 from .rows import Rows, clean_name, listed
 from .sources import PROMPT_COLUMNS, read_rows
@@ -106,23 +104,3 @@ def _prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
     except UserError as error:
         raise UserError(f"{rows.where(len(texts))}: `{column}` {error}") from None
     return rows, texts
-
-
-def split_off(rows: Rows, keys: Sequence[Hashable], size: float) -> tuple[Rows, Rows]:
-    """The same for every `seed`, so that runs can be compared, and none is evaluated on what another trained on."""
-    wanted = max(1, round(size * len(rows) if size < 1 else size))
-    counts = Counter(keys)
-    groups = list(counts)
-    held, count = set(), 0
-    for index in np.random.default_rng(0).permutation(len(groups)):
-        if count >= wanted:
-            break
-        held.add(groups[index])
-        count += counts[groups[index]]
-    if count == len(rows):
-        raise UserError(
-            f"`eval_size: {size}` leaves nothing to train on: {rows.name} has {len(rows):,} rows with "
-            f"{len(groups):,} different prompts. Lower it."
-        )
-    train = rows.select(i for i, key in enumerate(keys) if key not in held)
-    return train, rows.select(i for i, key in enumerate(keys) if key in held)
