@@ -64,6 +64,7 @@ def details(name, results, rate):
 def matrix_rate(dtype):
     """Operations a second on a large product, at its best."""
     import torch
+
     from rlhf_reinforce.engine.cpu import products
 
     from .sides import DEVICE, clock

@@ -1,8 +1,9 @@
 """Calling and combining rewards, and the built-in ones. Importing this loads neither torch nor sympy."""
 
 from .builtin import exact_match_reward, finished_reward, format_reward, length_reward, math_reward
-from .extract import extracted_answer
-from .reward_set import CHECKED_ANSWERS, RewardSet, TrainerState
+from .gold_check import CHECKED_ANSWERS
+from .math.extract import extracted_answer
+from .reward_set import RewardSet, TrainerState
 
 __all__ = [
     "CHECKED_ANSWERS",

@@ -6,9 +6,9 @@ from typing import Any
 
 import regex
 
-from .extract import extracted_answer
+from .math.extract import extracted_answer
+from .math.verifier import equal, gold_answer
 from .text import Texts, outside_thinking, whole_texts
-from .verifier import equal, gold_answer
 
 log = logging.getLogger(__name__)
 

@@ -2,26 +2,20 @@
 
 import asyncio
 import inspect
-import logging
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import UserError
 from ..rollouts import Completion, Prompt, Score
-from .builtin import exact_match_reward, is_text, math_reward
+from .gold_check import CHECKED_ANSWERS, Table, check_gold_answers
 from .results import checked, finite, listed, weighted_sum
 from .specs import ARGUMENTS, Reward, load
 from .text import Detokenizer, opening
-from .verifier import readable
-
-log = logging.getLogger(__name__)
-
-CHECKED_ANSWERS = 10_000  # at the start; reading a million worked solutions would take minutes
 
 
 @dataclass(frozen=True)
@@ -32,15 +26,6 @@ class TrainerState:
     max_steps: int = 0
     epoch: float = 0.0
     num_input_tokens_seen: int = 0
-
-
-class Table(Protocol):
-    """The data, as far as rewards look at it before training."""
-
-    @property
-    def columns(self) -> list[str]: ...
-    def column(self, name: str) -> list[Any]: ...
-    def where(self, index: int, /) -> str: ...
 
 
 class RewardSet:
@@ -64,8 +49,7 @@ class RewardSet:
         _refuse_collisions(rows.columns)
         for reward in self._rewards:
             reward.select([*ARGUMENTS, *rows.columns])
-            if reward.function is math_reward or reward.function is exact_match_reward:
-                _check_answers(reward, rows, most)
+            check_gold_answers(reward, rows, most)
 
     def score(
         self, prompts: list[Prompt], completions: list[list[Completion]], state: TrainerState
@@ -134,21 +118,6 @@ class RewardSet:
 def _refuse_collisions(columns: Sequence[str]) -> None:
     if taken := [name for name in columns if name in ARGUMENTS]:
         raise UserError(f"The data has a column `{taken[0]}`, but rewards get an argument of that name. Rename it.")
-
-
-def _check_answers(reward: Reward, rows: Table, most: int) -> None:
-    answers = rows.column("answer")
-    usable, stride = (readable, (len(answers) - 1) // most + 1) if reward.function is math_reward else (is_text, 1)
-    tried = range(0, len(answers), stride)
-    if not (bad := [i for i in tried if not usable(answers[i])]):
-        return
-    report = f"Reward `{reward.name}` cannot read {len(bad)} of {len(tried)}{' sampled' * (stride > 1)} gold answers:\n"
-    report += "".join(f"  {rows.where(i)}: {answers[i]!r:.80}\n" for i in bad[:5])
-    if reward.options.get("skip_unreadable") and len(bad) < len(tried):
-        log.warning("%sIt leaves those rows unscored.", report)
-    else:
-        skip = " `{use: math, skip_unreadable: true}` leaves them unscored." if usable is readable else ""
-        raise UserError(f"{report}Correct or remove those rows, or set `answer_column`.{skip}")
 
 
 def _awaited(results: list[Any]) -> list[Any]:

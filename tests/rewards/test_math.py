@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf_reinforce.rewards import extracted_answer, math_reward, symbolic, verifier
+from rlhf_reinforce.rewards import extracted_answer, math_reward
+from rlhf_reinforce.rewards.math import symbolic, verifier
 
 TOWER = r"\boxed{9^{9^{9^{9^{9}}}}}"
 ENDLESS = r"\boxed{(99999^{99999})^{99999}}"

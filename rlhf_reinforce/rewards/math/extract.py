@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from ..text import outside_thinking
 from .notation import MAX_LENGTH, MODIFIERS, NUMBER_WORDS, half_width, is_plain, read, spelled
-from .text import outside_thinking
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s{0,9}\{| ([^\s$]{1,99}))")
 _BRACE = re.compile(r"\\.|[{}]")
