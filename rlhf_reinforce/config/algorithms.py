@@ -24,6 +24,7 @@ ALGORITHMS = {
     "ppo": _row("value", "batch", "tokens", "reward", gae_lambda=0.95, num_iterations=3),
 }  # fmt: skip
 
+PRESET_SETTINGS = frozenset(name for row in ALGORITHMS.values() for name in row)
 GROUP_BASELINES = ("leave_one_out", "group_mean")
 
 

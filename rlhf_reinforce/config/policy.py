@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from ..errors import suggest
-from .algorithms import ALGORITHMS, GROUP_BASELINES, presets
+from .algorithms import ALGORITHMS, GROUP_BASELINES, PRESET_SETTINGS, presets
 from .settings import AsList, Location, Settings, setting
 
 RewardSpecs = Annotated[list[str | dict[str, Any]], AsList]
@@ -81,6 +81,12 @@ class Config(Settings):
         if self.algorithm not in ALGORITHMS:
             yield f"`algorithm` must be one of {', '.join(ALGORITHMS)}.{suggest(self.algorithm, ALGORITHMS)}"
             return
+        if copied := self._copied_algorithm():
+            yield (
+                f"`algorithm` is {self.algorithm}, but every preset is spelled out as {copied}'s, as in a dump of "
+                f'another config. Vary a config with `config.replace(algorithm="{self.algorithm}")`.'
+            )
+            return
         grouped, clipped = self.baseline in GROUP_BASELINES, self.ratio_cap is None
         # A field is set exactly when the part that reads it is in use.
         for name, used, needs in [
@@ -121,3 +127,17 @@ class Config(Settings):
             yield "`adapter` goes on training LoRA weights, but `lora_r: 0` trains all weights. Remove one of them."
         if self.eval_temperature == 0 and self.eval_num_generations > 1:
             yield "Greedy completions are alike, so `eval_num_generations` above 1 needs `eval_temperature` above 0."
+
+    def _copied_algorithm(self) -> str | None:
+        """The other algorithm whose presets these are, if every setting was given, so that none could follow."""
+        fields = type(self).model_fields
+        if self.model_fields_set != fields.keys():
+            return None
+        others = {name: value for name, value in self if name not in PRESET_SETTINGS}
+        rows = {algorithm: presets(others | {"algorithm": algorithm}) for algorithm in ALGORITHMS}
+        matching = [
+            algorithm
+            for algorithm, row in rows.items()
+            if all(getattr(self, name) == row.get(name, fields[name].default) for name in PRESET_SETTINGS)
+        ]
+        return matching[0] if matching and self.algorithm not in matching else None

@@ -1,7 +1,7 @@
 """What every kind of training run is set up with, and how bad settings are reported."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, Self
 
@@ -63,6 +63,8 @@ class Settings(BaseModel):
             super().__init__(**given)
         except ValidationError as error:
             raise UserError(_explain(error, list(type(self).model_fields))) from None
+        # pydantic would count the implied values as given, and they would then outlast what implies them.
+        self.model_fields_set.intersection_update(given)
 
     @classmethod
     def implied(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +86,7 @@ class Settings(BaseModel):
 
     @classmethod
     def overridden(cls, values: dict[str, Any], changes: dict[str, Any]) -> Self:
-        """`values` with `changes`. Values that the others imply, such as an algorithm's presets, are derived anew."""
+        """A run's recorded `values` with `changes`. Those that the others imply, such as presets, are derived anew."""
         defaults = {name: field.default for name, field in cls.model_fields.items()}
 
         def follows(name: str) -> bool:
@@ -94,8 +96,12 @@ class Settings(BaseModel):
         return cls(**{name: value for name, value in values.items() if not follows(name)} | changes)
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy with other values."""
-        return self.overridden(self.model_dump(), changes)
+        """A checked copy with other values. What was given stays; presets and other defaults are derived anew."""
+        return type(self)(**self.model_dump(exclude_unset=True) | changes)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """As `replace`. pydantic's own would check nothing, and keep one algorithm's presets under another's name."""
+        return self.replace(**update or {})
 
     def naming(self, **sources: Any) -> Self:
         """A copy that records the arguments which are names or paths, and where a loaded model came from."""

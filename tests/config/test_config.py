@@ -1,5 +1,8 @@
 """Settings mean what they say, or are refused with the reason."""
 
+import pickle
+from copy import deepcopy
+
 import pytest
 import yaml
 
@@ -94,3 +97,35 @@ def test_launcher_configs_are_not_offered_as_recipes():
     assert (BUNDLED / "accelerate" / "cpus.yaml").is_file()
     with pytest.raises(UserError, match="No recipe file `cpus`"):
         load_recipe("cpus", Config)
+
+
+@pytest.mark.parametrize(
+    "vary",
+    [
+        lambda config, changes: config.replace(**changes),
+        lambda config, changes: config.model_copy(update=changes),
+        lambda config, changes: config.__replace__(**changes),  # `copy.replace`, from Python 3.13
+        lambda config, changes: Config(**config.model_dump(exclude_unset=True) | changes),
+        lambda config, changes: pickle.loads(pickle.dumps(deepcopy(config))).replace(**changes),
+    ],
+    ids=["replace", "model_copy", "copy.replace", "given settings", "after pickling"],
+)
+def test_every_kind_of_copy_follows_its_algorithm_and_is_checked(vary):
+    config = Config(algorithm="grpo", beta=0.1, seed=3)
+    assert vary(config, {"algorithm": "rloo"}) == Config(algorithm="rloo", beta=0.1, seed=3)
+    assert vary(config, {"lora_r": 0}).learning_rate == Config(lora_r=0).learning_rate
+    with pytest.raises(UserError, match="Did you mean `learning_rate`"):
+        vary(config, {"lerning_rate": 1})
+
+
+def test_a_given_value_outlasts_a_change_even_if_it_equals_a_preset():
+    config = Config(algorithm="grpo", loss_divisor="tokens", learning_rate=5e-5).replace(algorithm="rloo", lora_r=0)
+    assert (config.baseline, config.loss_divisor, config.learning_rate) == ("leave_one_out", "tokens", 5e-5)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_whole_dump_loads_back_but_not_under_another_algorithms_name(algorithm):
+    dump, other = Config(algorithm=algorithm, beta=0.1).model_dump(), "grpo" if algorithm == "rloo" else "rloo"
+    assert Config(**dump) == Config(algorithm=algorithm, beta=0.1)
+    with pytest.raises(UserError, match=f'config.replace.algorithm="{other}"'):
+        Config(**dump | {"algorithm": other})
