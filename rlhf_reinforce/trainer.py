@@ -10,7 +10,7 @@ from .engine.model.loading import require_live_adapter, save_model
 from .errors import UserError
 from .rewards import TrainerState
 from .rollouts import Group, Metrics, Rollouts
-from .runs import Checkpoint
+from .runs import Checkpoint, Resume
 from .runs.exporting import base_marks
 from .training.actor import Actor
 from .training.failures import explaining_memory
@@ -79,8 +79,8 @@ class Trainer(Loop):
         metrics = describe(rollouts) | learned | progress | watch.metrics(rollouts.completion_tokens)
         return Step(metrics, groups, targets.mean_advantages())
 
-    def train(self, resume: bool = False) -> Result:
-        """Trains up to `max_steps` in the run folder. With `resume`, it goes on from the last checkpoint there."""
+    def train(self, resume: Resume = False) -> Result:
+        """Trains up to `max_steps`. `resume` is True for the run folder's last checkpoint, or a checkpoint's path."""
         return self._train(resume)
 
     def evaluate(self) -> Evaluation:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ..trainer import Trainer
 
 
-def train_command(config: Config, resume: bool) -> None:
+def train_command(config: Config, resume: runs.Resume) -> None:
     _check_folder(config, resume)
     trainer = _trainer(config)
     result = trainer.train(resume)
@@ -87,7 +87,7 @@ def eval_command(config: Config, adapter: str | None = None) -> None:
     _say(*_table(dict(reversed(results.items()))))
 
 
-def train_reward_command(config: RewardConfig, resume: bool = False) -> None:
+def train_reward_command(config: RewardConfig, resume: runs.Resume = False) -> None:
     if not resume:  # what a resume may change depends on the number of steps, and so on the data
         _check_folder(config, resume)
     folder, _, found = _imported("training.preference").RewardTrainer(config=config).train(resume)
@@ -112,7 +112,7 @@ def report_command(run_dirs: list[str], out: str | None) -> None:
     _say(f"Wrote {runs.write_report([Path(folder) for folder in run_dirs], Path(out) if out else None)}.")
 
 
-def _check_folder(settings: Settings, resume: bool) -> None:
+def _check_folder(settings: Settings, resume: runs.Resume) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:  # several processes check once they can tell each other
         runs.check_folder(settings, resume)
 

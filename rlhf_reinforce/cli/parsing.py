@@ -32,6 +32,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             known = [f"--{field}" for field in (kind.model_fields if kind else [])]
             raise UserError(f"Unknown setting or argument `{name}`.{suggest(name, known)}")
         if kind:
+            if arguments["recipe"] is None:
+                if not isinstance(arguments["resume"], str):
+                    raise UserError(f"Name a recipe, as in `rlhf-reinforce {command} recipe.yaml`.")
+                arguments |= {"recipe": arguments["resume"], "resume": True}  # `train --resume RECIPE`
             fields = {name: field for name, field in kind.model_fields.items() if name in arguments}
             if command == "eval":  # there it names a result, which need not suit the recipe's LoRA settings
                 fields.pop("adapter", None)
@@ -55,9 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     for name, (kind, summary) in _WITH_RECIPE.items():
         usage = f"rlhf-reinforce {name} RECIPE [--setting value ...]"
         command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
-        command.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a bundled recipe such as quickstart")
-        if name.startswith("train"):
-            command.add_argument("--resume", action="store_true", help="go on from the last checkpoint in output_dir")
+        trains, about = name.startswith("train"), "a YAML file, or a bundled recipe such as quickstart"
+        command.add_argument("recipe", metavar="RECIPE", nargs="?" if trains else None, help=about)
+        if trains:
+            about = "go on from the last checkpoint in output_dir, or from the checkpoint or run named"
+            command.add_argument("--resume", metavar="PATH", nargs="?", const=True, default=False, help=about)
         settings = command.add_argument_group("settings, which override the recipe's")
         for setting, field in kind.model_fields.items():
             default = "" if field.default in (None, [], {}) else f" [{field.default}]"

@@ -12,81 +12,50 @@ from filelock import BaseFileLock, FileLock, Timeout
 from ..config import Settings
 from ..errors import UserError
 from ..recipe import RUN_HEADER, anchored, is_run_config
-from . import checkpoints
+from . import checkpoints, logs
+from .changes import CHANGES, allowed_changes
 from .files import atomic, standing
+from .starting import Resume, Start, find_start
 from .trackers import check_installed
 
 LOCK = ".lock"
-_OURS = ("config.yaml", "metrics.jsonl", "samples.jsonl", "report.html", "final")
-_FIXED = {
-    "the saved weights belong to it": ("model", "lora_r", "lora_alpha", "lora_target_modules"),
-    "it is the policy that the run started from": ("adapter",),
-    "the saved optimizer state belongs to it": ("optimizer",),
-    "the saved baseline or critic belongs to it": ("baseline",),
-    "it decides which prompts are trained on, and in which order": (
-        *("seed", "dataset", "dataset_config", "dataset_split", "eval_size", "prompt_column", "max_prompt_length"),
-    ),
-}
+LOGS = (logs.METRICS, logs.SAMPLES, CHANGES)
+_OURS = ("config.yaml", *LOGS, "report.html", "final")
 
 
-def check_folder(settings: Settings, resume: bool) -> list[str]:
-    """Refuses what `Run` would refuse, cheaply, and writes nothing. Returns the changes that a resume may make."""
+def check_folder(settings: Settings, resume: Resume) -> None:
+    """Refuses what `Run` would refuse, cheaply, and writes nothing."""
     check_installed(settings.report_to)
-    if not settings.output_dir:
-        if resume:
-            raise UserError("`--resume` needs `output_dir`: the folder of the run to go on with.")
-        return []
-    folder = Path(settings.output_dir).expanduser()
-    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"`output_dir` is {folder}, but {existing} is not a folder that can be written to.")
-    if (folder / LOCK).exists():
-        lock(folder).release()
-    return check_contents(folder, settings, resume)
+    check_start(find_start(settings, resume), settings)
 
 
-def check_contents(folder: Path, settings: Settings, resume: bool) -> list[str]:
+def check_start(start: Start, settings: Settings) -> None:
+    if folder := start.folder:
+        existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise UserError(f"`output_dir` is {folder}, but {existing} is not a folder that can be written to.")
+        if (folder / LOCK).exists():
+            lock(folder).release()
+        check_contents(folder, start.resumes)
+    # A checkpoint's own record counts, since config.yaml may be the very recipe that was edited.
+    saved = [start.checkpoint] if start.checkpoint else checkpoints.by_step(folder).values() if folder else []
+    if newest := next((path for path in saved if not checkpoints.damage(path, only=checkpoints.RECORD)), None):
+        allowed_changes(checkpoints.read_record(newest), resolved(settings, newest.parent))
+
+
+def check_contents(folder: Path, resumes: bool) -> None:
     saved = list(checkpoints.by_step(folder).values())
     if not (taken := [*sorted(standing(folder).keys() & _OURS), *(path.name for path in saved)]):
-        return []
+        return
     ours = is_run_config(folder / "config.yaml")
     if not (ours or any((path / checkpoints.MANIFEST).exists() for path in saved)):
         raise UserError(f"{folder} holds {', '.join(taken)}, which a run would overwrite. Use another `output_dir`.")
-    if not resume:
-        raise UserError(f"{folder} already holds a run. Go on with it with `--resume`, or use another `output_dir`.")
+    if not resumes:
+        raise UserError(
+            f"{folder} already holds a run. Go on with it with `--resume` alone, or use another `output_dir`."
+        )
     if "final" in taken and not saved:
         raise UserError(f"{folder} holds a finished run and no checkpoint to go on from. Use another `output_dir`.")
-    # A checkpoint's own record counts, since config.yaml may be the very recipe that was edited.
-    for path in saved:
-        if not checkpoints.damage(path, only=checkpoints.RECORD):
-            return _changes(checkpoints.read_record(path), resolved(settings, folder))
-    return []
-
-
-def _changes(record: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    allowed, refused = [], []
-    for name, was in record["settings"].items():
-        if name == "output_dir" or (now := new.get(name, was)) == was:
-            continue
-        if name.startswith("lora_") and new.get("adapter"):  # its own shape wins, which is known only once it loads
-            continue
-        change = f"`{name}` was {was!r} and is now {now!r}"
-        why = next((why for why, names in _FIXED.items() if name in names), None)
-        moved = isinstance(was, str) and os.path.isabs(was) and not os.path.exists(was)  # as on a new machine
-        if moved and Path(was).name == Path(str(now)).name:
-            why = None
-        if name == "baseline" and isinstance(was, float) and isinstance(now, float):
-            why = None
-        if name == "max_steps" and now < record["step"]:
-            why = f"the run has reached step {record['step']}"
-        if why:
-            refused.append(f"  {change}, but {why}.")
-        else:
-            allowed.append(change)
-    if refused:
-        fix = "Set these back, or start a new run in another `output_dir`; `adapter` can name this run's checkpoint."
-        raise UserError("\n".join(["The run cannot go on with these settings:", *refused, fix]))
-    return allowed
 
 
 def check_held_out(model: Path, settings: Settings) -> None:
@@ -101,10 +70,10 @@ def check_held_out(model: Path, settings: Settings) -> None:
             )
 
 
-def fresh_folder() -> Path:
+def fresh_folder(parent: Path = Path("runs")) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    Path("runs").mkdir(exist_ok=True)
-    names = (Path("runs", f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
+    parent.mkdir(exist_ok=True)
+    names = (Path(parent, f"{stamp}-{n}" if n > 1 else stamp) for n in count(1))
     while True:
         try:
             (folder := next(names)).mkdir()

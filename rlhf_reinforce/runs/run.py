@@ -2,21 +2,26 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ..config import Settings
 from ..errors import UserError
 from ..rollouts import Group, Metrics
-from . import checkpoints, files, logs
+from . import changes, checkpoints, files, logs
+from .changes import Change, allowed_changes, rescaled_metrics, scale_starts
 from .checkpoints import Checkpoint, ModelWriter
 from .diagnosis import Finding, Watch
 from .display import Progress, show_messages
-from .folder import LOCK, check_contents, check_folder, fresh_folder, lock, resolved, write_config
+from .folder import LOGS, check_contents, check_start, fresh_folder, resolved, write_config
+from .holding import HeldFolder
 from .report import write_report
-from .trackers import tracking
+from .rewinding import rewind
+from .starting import Resume, find_start
+from .trackers import check_installed, tracking
 
 logger = logging.getLogger(__name__)
 
@@ -29,24 +34,23 @@ class Run:
     Until `begin`, an existing folder is only read, so a resume that is refused leaves it as it was.
     """
 
-    def __init__(self, settings: Settings, resume: bool = False) -> None:
+    def __init__(self, settings: Settings, resume: Resume = False) -> None:
         self._settings, self._resume = settings, resume
         self._evaluations: dict[int, float] = {}
-        self._unreported = False
+        self._unreported = self._displaced = False
 
     def __enter__(self) -> Self:
-        settings = self._settings
         show_messages()
-        check_folder(settings, self._resume)
-        with ExitStack() as stack, files.writing_to(Path(settings.output_dir or "runs")):
-            self.folder = Path(settings.output_dir).expanduser() if settings.output_dir else fresh_folder()
-            self._root = root = self.folder.resolve()  # a reward function may change the working folder
-            root.mkdir(parents=True, exist_ok=True)
-            self._keep_lock = (root / LOCK).exists()  # a copied folder may have none
-            stack.callback(lock(root).release)
-            stack.callback(lambda: None if self._keep_lock else files.delete(root / LOCK))
-            self._changes = check_contents(self.folder, settings, self._resume)
-            self._start, self._damaged = checkpoints.newest_whole(root)
+        check_installed(self._settings.report_to)
+        self._start = start = find_start(self._settings, self._resume)
+        check_start(start, self._settings)
+        with ExitStack() as stack, files.writing_to(start.folder or Path("runs")):
+            self.folder = start.folder or fresh_folder()
+            self._held = stack.enter_context(closing(HeldFolder(self.folder)))
+            check_contents(self.folder, start.resumes)  # again, now that no other run can begin here
+            found = (start.checkpoint, {}) if start.checkpoint else checkpoints.newest_whole(self._root)
+            self._checkpoint, self._damaged = found
+            self._trackers = stack.enter_context(ExitStack())
             self._stack = stack.pop_all()
         return self
 
@@ -56,34 +60,26 @@ class Run:
                 self._report()
 
     def restore(self) -> Checkpoint | None:
-        """The newest whole checkpoint. Call it before `begin`."""
-        return checkpoints.read(self._start) if self._start else None
+        """The checkpoint that was named, or else the newest whole one. Call it before `begin`."""
+        return checkpoints.read(self._checkpoint) if self._checkpoint else None
 
     def begin(self) -> None:
-        """Records the settings, and cuts the folder back to the newest whole checkpoint."""
-        settings, root = self._settings, self._root
-        last = checkpoints.read_record(self._start)["step"] if self._start else -1
-        self._step, self._values = max(last, 0), resolved(settings, root)
+        """Records the settings, and cuts the folder back to the checkpoint that the run goes on from."""
+        root, record = self._root, checkpoints.read_record(self._checkpoint) if self._checkpoint else None
+        last = record["step"] if record else -1
+        self._step, self._values = max(last, 0), resolved(self._settings, root)
+        changed = allowed_changes(record, self._values) if record else {}
+        logger.info(f"Resuming {self.folder} after step {last}." if record else f"Run folder: {self.folder}")
         with files.writing_to(self.folder):
-            if settings.report_to:  # first, since a tracker can refuse to start
-                self._track = self._stack.enter_context(tracking(root, self._values, last + 1))
-            self._keep_lock = True
-            names = {path: name for name, path in files.standing(root).items()}
-            files.recover(root)  # first, or a replaced copy would take the place of a damaged checkpoint
-            for found, fault in self._damaged.items():
-                bad = root / names[found]
-                aside = bad.rename(root / f"damaged-{bad.name}-{time.time_ns() // 10**6}")
-                logger.warning(f"{bad} is damaged: {fault}. It is kept as {aside.name}, and checkpoint-{last} is used.")
-            write_config(root, self._values)
-            for name in (logs.METRICS, logs.SAMPLES):
-                logs.cut(root / name, last)
-        self._watch = Watch(self._values)
+            self._start_trackers(last + 1)  # first, since a tracker can refuse to start
+            rewind(root, self._start, last, self._damaged, self._values)
+            if record:
+                self._note_changes(changed, rescaled_metrics(record["settings"], self._values))
+            self._held.hold_logs(*LOGS)
+        self._watch, self._scale_starts = Watch(self._values), scale_starts(root, "eval_reward")
         for line in logs.read(root / logs.METRICS):
             self._remember(line)
-        logger.info(f"Resuming {self.folder} after step {last}." if self._start else f"Run folder: {self.folder}")
-        for change in self._changes:
-            logger.warning(f"{change}.")
-        self._progress = self._stack.enter_context(Progress(self._step, settings.max_steps))
+        self._progress = self._stack.enter_context(Progress(self._step, self._settings.max_steps))
         self._report_due = time.monotonic() + REPORT_SECONDS
 
     def log(
@@ -92,11 +88,10 @@ class Run:
         """Records a training step or, if the names start with `eval_`, an evaluation."""
         line = logs.plain({"step": step} | metrics)
         self._step, self._unreported = step, True
-        with files.writing_to(self.folder):
-            logs.append(self._root / logs.METRICS, [line])
-            logs.append(self._root / logs.SAMPLES, logs.sample_lines(line, groups, advantages))
-            if self._settings.report_to:
-                self._track({k: v for k, v in line.items() if k != "step" and v is not None}, step)
+        self._write(lambda root: logs.append(root / logs.METRICS, [line]))
+        self._write(lambda root: logs.append(root / logs.SAMPLES, logs.sample_lines(line, groups, advantages)))
+        if self._settings.report_to:
+            self._write(lambda _: self._track({k: v for k, v in line.items() if k != "step" and v is not None}, step))
         self._progress.show(line)
         if scores := [
             f"{name} {line[name]:.3f}" for name in ("eval_reward", "eval_accuracy") if line.get(name) is not None
@@ -111,29 +106,94 @@ class Run:
         return any(map(logs.is_evaluation, logs.read(self._root / logs.METRICS, lambda logged: logged == step)))
 
     def is_best(self, step: int) -> bool:
-        """Whether this step's evaluation beats all before it."""
-        return step == max(self._evaluations, key=self._evaluations.__getitem__, default=None)
+        """Whether this step's evaluation beats all before it that measured the same thing."""
+        return step in self._best(self._evaluations)
+
+    def wants_checkpoint(self, step: int) -> bool:
+        """Whether this step is to be saved, whatever `save_steps` says."""
+        return self.is_best(step) or self.was_displaced()
+
+    def was_displaced(self) -> bool:
+        """Whether the folder was moved or deleted since the last checkpoint."""
+        self._follow()
+        return self._displaced
 
     def save(self, checkpoint: Checkpoint, write_model: ModelWriter | None = None) -> None:
         """Writes checkpoint-N, and then drops all but the last few and the best."""
-        self._write(f"checkpoint-{checkpoint.step}", checkpoint, write_model)
+        self._write_checkpoint(name := f"checkpoint-{checkpoint.step}", checkpoint, write_model)
+        if self._displaced:
+            logger.warning(f"Step {checkpoint.step} is saved in {self.folder / name}.")
+            self._displaced = False
         saved = checkpoints.by_step(self._root)
-        best = max(sorted(saved.keys() & self._evaluations), key=self._evaluations.__getitem__, default=None)
+        best = self._best(saved.keys() & self._evaluations)
         for step in list(saved)[self._values.get("save_total_limit", 1) :]:
-            if step != best:
+            if step not in best:
                 files.discard(saved[step])
 
-    def finish(self, write_model: ModelWriter) -> None:
+    def finish(self, write_model: ModelWriter) -> Path:
+        """Writes final/, and returns the run folder."""
         last = self._root / f"checkpoint-{self._step}"
         state = checkpoints.read_record(last)["state"] if last.is_dir() else {}
-        self._write("final", Checkpoint(self._step, {}, state), write_model)
+        self._write_checkpoint("final", Checkpoint(self._step, {}, state), write_model)
         self._report()
+        return self.folder
 
-    def _write(self, name: str, checkpoint: Checkpoint, write_model: ModelWriter | None) -> None:
+    @property
+    def _root(self) -> Path:
+        return self._held.path
+
+    def _start_trackers(self, first_step: int) -> None:
+        if self._settings.report_to:
+            self._track = self._trackers.enter_context(tracking(self._root, self._values, first_step))
+
+    def _note_changes(self, settings: dict[str, list[Any]], rescaled: list[str]) -> None:
+        for name, values in settings.items():
+            logger.warning(f"{changes.describe(name, *values)}.")
+        starts = dict.fromkeys(rescaled, self._step + 1)
+        if "eval_reward" in starts and not self.has_evaluation(self._step):  # one that was cut short is made up for
+            starts["eval_reward"] = self._step
+        for metric, step in starts.items():
+            logger.warning(f"From step {step} on, `{metric}` measures something else, and is compared anew.")
+        if settings or starts:
+            changes.append(self._root, Change(self._step + 1, settings, starts))
+
+    def _best(self, steps: Iterable[int]) -> set[int]:
+        """The best of these evaluations on each scale that the run has had."""
+        worst_first = sorted(steps, key=lambda step: (self._evaluations[step], -step))
+        return set({bisect_right(self._scale_starts, step): step for step in worst_first}.values())
+
+    def _write_checkpoint(self, name: str, checkpoint: Checkpoint, write_model: ModelWriter | None) -> None:
+        def write(root: Path) -> None:
+            for log in LOGS:
+                if (root / log).exists():
+                    files.sync(root / log)
+            checkpoints.write(root / name, checkpoint, self._values, write_model)
+
+        self._write(write)
+
+    def _write(self, write: Callable[[Path], None]) -> None:
+        """Calls `write` with the folder, wherever that is now, and once more if the folder goes away meanwhile."""
+        self._follow()
         with files.writing_to(self.folder):
-            for log in (logs.METRICS, logs.SAMPLES):
-                files.sync(self._root / log)
-            checkpoints.write(self._root / name, checkpoint, self._values, write_model)
+            try:
+                write(self._root)
+            except Exception:
+                if not self._follow():
+                    raise
+                write(self._root)
+
+    def _follow(self) -> bool:
+        with files.writing_to(self.folder):
+            if not (news := self._held.follow()):
+                return False
+            self.folder, self._displaced = self._root, True
+            logger.warning(f"{news} The run goes on in {self.folder}.")
+            self._values |= {"output_dir": str(self._root)}
+            write_config(self._root, self._values)
+        with suppress(Exception):  # a tracker whose files are gone can fail in any way as it closes
+            self._trackers.close()
+        self._start_trackers(self._step)
+        return True
 
     def _remember(self, line: logs.Line) -> list[Finding]:
         if line.get("eval_reward") is not None:

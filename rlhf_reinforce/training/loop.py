@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..rollouts import Group, Metrics
-from ..runs import Checkpoint, Run
+from ..runs import Checkpoint, Resume, Run
 from .failures import explaining_memory
 from .metrics import Evaluation
 from .processes import World
@@ -62,7 +62,7 @@ class Loop(ABC):
     def _called_off(self, metrics: Metrics) -> bool:
         return False
 
-    def _train(self, resume: bool) -> Result:
+    def _train(self, resume: Resume) -> Result:
         on_main, config, before, after = self.world.on_main, self.config, None, None
         run = Run(config, resume)
         # Breaking off must leave whole weights to save, and no process waiting.
@@ -80,19 +80,20 @@ class Loop(ABC):
             del checkpoint  # a second copy of the weights and their moments
             ending = False
             while self.steps < config.max_steps and not ending:
-                with self._rescuing(run, folder):
+                with self._rescuing(run):
                     step = self._step()
                 self._log(run, step)
-                with self._rescuing(run, folder):
+                with self._rescuing(run):
                     ending = self._called_off(step.metrics) or self.steps == config.max_steps
                     if ending or self._evaluation_is_due():
                         after = self._evaluate_into(run)
                     if (signal := max(self.world.each(lambda: signals.received))) and not ending:
                         signals.stop(signal)
-                if ending or self.steps % config.save_steps == 0 or on_main(lambda: run.is_best(self.steps)):
+                if ending or self.steps % config.save_steps == 0 or on_main(lambda: run.wants_checkpoint(self.steps)):
                     on_main(lambda: run.save(self._checkpoint(), self.save_model))
                     self._saved = self.steps
-            on_main(lambda: run.finish(self.save_model))
+            folder = on_main(lambda: run.finish(self.save_model))
+            self.config = self.config.replace(output_dir=folder)
         return Result(folder, self.steps, before, after)
 
     def _log(self, run: Run, step: Step) -> None:
@@ -108,15 +109,15 @@ class Loop(ABC):
         return evaluation
 
     @contextmanager
-    def _rescuing(self, run: Run, folder: Path) -> Iterator[None]:
+    def _rescuing(self, run: Run) -> Iterator[None]:
         """If the block fails or is stopped, saves the last whole step."""
         try:
             yield
         except BaseException:
             # The other processes may be gone, so this does not wait for them.
-            if self.world.rank == 0 and self.steps > self._saved and not self._is_midway():
+            if self.world.rank == 0 and (self.steps > self._saved or run.was_displaced()) and not self._is_midway():
                 run.save(self._checkpoint(), self.save_model)
                 self._saved = self.steps
-            if self._saved:
-                logger.info(f"Step {self._saved} is saved in {folder}. Go on with `--resume`.")
+            if self.world.rank == 0 and self._saved:
+                logger.info(f"Step {self._saved} is saved in {run.folder}. Go on with `--resume`.")
             raise

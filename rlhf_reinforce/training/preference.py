@@ -23,7 +23,7 @@ from ..engine.model.loading import load_model, make_trainable, model_config, req
 from ..engine.startup import start_classifier
 from ..errors import UserError
 from ..rollouts import Metrics
-from ..runs import Checkpoint
+from ..runs import Checkpoint, Resume
 from .failures import explaining_memory
 from .loop import Loop, Step
 from .metrics import Evaluation, Stopwatch, wilson
@@ -88,8 +88,8 @@ class RewardTrainer(Loop):
         metrics["epoch"] = self.position / len(self.pairs)
         return metrics | watch.metrics(tokens)
 
-    def train(self, resume: bool = False) -> RewardResult:
-        """Trains in the run folder. With `resume`, it goes on from the last checkpoint there."""
+    def train(self, resume: Resume = False) -> RewardResult:
+        """Trains in the run folder. `resume` is True for the last checkpoint there, or a checkpoint's path."""
         result = self._train(resume)
         evaluation = result.after or self._held_out()  # a finished run that is resumed takes no step
         return RewardResult(result.folder, result.steps, evaluation.metrics if evaluation else {})

@@ -16,7 +16,7 @@ import torch
 from rlhf_reinforce import Config, UserError
 from rlhf_reinforce.config import Settings
 from rlhf_reinforce.recipe import load_recipe
-from rlhf_reinforce.runs import Checkpoint, Run, check_folder, printable, show_messages, trackers
+from rlhf_reinforce.runs import Checkpoint, Run, check_folder, printable, read_changes, show_messages, trackers
 from tests.support.groups import group
 
 CONFIG = Config(output_dir="run", max_steps=10)
@@ -176,7 +176,7 @@ def test_a_change_that_would_corrupt_the_run_is_refused(change):
 def test_a_run_from_an_adapter_resumes_although_its_recipe_has_another_shape():
     recipe = CONFIG.replace(adapter="someone/adapter")
     train(2, recipe.replace(lora_r=4), saves=[2])
-    assert check_folder(recipe, True) == []
+    assert train(3, recipe, resume=True).step == 2 and read_changes(Path("run")) == []
 
 
 def test_an_edit_to_the_runs_own_config_is_noticed():

@@ -1,0 +1,109 @@
+"""What a resume may change, and changes.jsonl, which says what each resume did change."""
+
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError
+from . import logs
+
+CHANGES = "changes.jsonl"
+
+_FIXED = {
+    "the saved weights belong to it": ("model", "lora_r", "lora_alpha", "lora_target_modules"),
+    "it is the policy that the run started from": ("adapter",),
+    "the saved optimizer state belongs to it": ("optimizer",),
+    "the saved baseline or critic belongs to it": ("baseline",),
+    "it decides which prompts are trained on, and in which order": (
+        *("seed", "dataset", "dataset_config", "dataset_split", "eval_size", "prompt_column", "max_prompt_length"),
+    ),
+}
+# Besides the rewards, these decide what `reward` and `eval_reward` measure.
+_SCORING = ("answer_column", "missing_reward")
+_EVALUATING = ("max_eval_prompts", "eval_num_generations", "eval_temperature", "system_prompt")
+
+
+@dataclass(frozen=True)
+class Change:
+    """A resume after which the run is not quite what it was."""
+
+    step: int  # the first that was taken after it
+    settings: dict[str, list[Any]]  # by name, the value before and the value after
+    rescaled: dict[str, int]  # for `reward` and `eval_reward`, the first step that does not compare with earlier ones
+
+
+def read_changes(run: Path) -> list[Change]:
+    """Oldest first."""
+    return [Change(line["step"], line["settings"], line["rescaled"]) for line in logs.read(run / CHANGES)]
+
+
+def scale_starts(run: Path, metric: str) -> list[int]:
+    """The steps from which `reward` or `eval_reward` measures something other than it did before."""
+    return [change.rescaled[metric] for change in read_changes(run) if metric in change.rescaled]
+
+
+def append(run: Path, change: Change) -> None:
+    logs.append(run / CHANGES, [asdict(change)])
+
+
+def allowed_changes(record: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
+    """Each setting that differs from a checkpoint's, before and after. Raises if the run cannot go on with one."""
+    allowed, refused = {}, []
+    for name, was in record["settings"].items():
+        if name == "output_dir" or (now := new.get(name, was)) == was:
+            continue
+        if name.startswith("lora_") and new.get("adapter"):  # its own shape wins, which is known only once it loads
+            continue
+        if why := _objection(name, was, now, record):
+            refused.append(f"  {describe(name, was, now)}, but {why}.")
+        else:
+            allowed[name] = [was, now]
+    if refused:
+        fix = "Set these back, or start a new run in another `output_dir`; `adapter` can name this run's checkpoint."
+        raise UserError("\n".join(["The run cannot go on with these settings:", *refused, fix]))
+    return allowed
+
+
+def describe(name: str, was: Any, now: Any) -> str:
+    return f"`{name}` was {was!r} and is now {now!r}"
+
+
+def rescaled_metrics(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Which of `reward` and `eval_reward` measure one thing under the settings `was`, and another under `now`."""
+    before, after = _scales(was), _scales(was | now)
+    return [metric for metric in before if before[metric] != after[metric]]
+
+
+def _objection(name: str, was: Any, now: Any, record: dict[str, Any]) -> str | None:
+    if name == "max_steps" and now < record["step"]:
+        return f"the run has reached step {record['step']}"
+    if name == "baseline" and isinstance(was, float) and isinstance(now, float):
+        return None
+    gone = isinstance(was, str) and os.path.isabs(was) and not os.path.exists(was)  # as on a new machine
+    if gone and Path(was).name == Path(str(now)).name:
+        return None
+    return next((why for why, names in _FIXED.items() if name in names), None)
+
+
+def _scales(settings: dict[str, Any]) -> dict[str, list[Any]]:
+    get = settings.get
+    return {
+        "reward": [_without_folders(get("rewards")), get("overlong_buffer"), *map(get, _SCORING)],
+        "eval_reward": [
+            _without_folders(get("eval_rewards") or get("rewards")),
+            get("eval_max_completion_length") or get("max_completion_length"),
+            *map(get, _SCORING + _EVALUATING),
+        ],
+    }
+
+
+def _without_folders(value: Any) -> Any:
+    """A reward's file or model is the same one after a move. Of a run's final/, the run's name counts too."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if isinstance(value, str) and os.path.isabs(value):
+        return Path(value).parts[-2 if Path(value).name == "final" else -1 :]
+    return value
