@@ -54,11 +54,16 @@ def tracking(folder: Path, settings: dict[str, Any], first_step: int) -> Iterato
 
 @contextmanager
 def _accelerate_state() -> Iterator[None]:
-    """Accelerate's trackers set its global state up. This takes that back, unless someone else has a use for it."""
+    """Accelerate's trackers write to its logger, which raises unless its global state is set up.
+
+    That state would bind an `Accelerator` that the caller makes later, so it is taken back unless one is using it.
+    """
     from accelerate.state import PartialState, is_initialized
 
     was_set_up = bool(PartialState._shared_state)
     try:
+        if not was_set_up:
+            PartialState()
         yield
     finally:
         if not was_set_up and not is_initialized():
