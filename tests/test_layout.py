@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parents[1] / "rlhf_reinforce"
 # From the bottom up. Parts on one line do not import each other.
 LAYERS = [
     {"errors", "rollouts"},
-    {"config"},
+    {"config", "sharing"},
     {"recipe", "estimators", "data", "engine"},
     {"rewards", "runs"},
     {"training"},

@@ -16,11 +16,10 @@ from typing import Any
 import regex
 
 from ..errors import UserError, suggest
+from ..sharing import SPEC_KEYS, supplied, without_secrets
 from .builtin import BUILT_IN
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "finished", "trainer_state", "log_metric", "log_extra")
-_KEYS = ("use", "weight", "name")  # the other keys of a mapping are options
-_SECRET = regex.compile(r"(?i)secret|passw|credential|headers|(api|access|auth|hf|hub)_?(key|token)|^token$")
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,8 @@ class Reward:
 def load(spec: Any, reward_model: Callable[..., Any] | None) -> Reward:
     given = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
     if "use" not in given:
-        raise UserError(f"The reward {given} needs a `use` key, as in `{{use: math, weight: 0.5}}`.")
-    options = {str(key): value for key, value in given.items() if key not in _KEYS}
+        raise UserError(f"The reward with the keys {list(given)} needs `use` too, as in `{{use: math, weight: 0.5}}`.")
+    options = {str(key): value for key, value in given.items() if key not in SPEC_KEYS}
     use = given["use"]
     if hasattr(use, "config") and hasattr(use, "forward"):  # a loaded classifier
         given |= {"use": "model", "model": use}
@@ -66,7 +65,7 @@ def load(spec: Any, reward_model: Callable[..., Any] | None) -> Reward:
         raise UserError(f"The reward {use!r} is not a function, or the name of one.")
     while _is_built_in(getattr(function, "func", None)) and not function.args:
         function, options = function.func, function.keywords | options
-    options = _checked(options, function, label)
+    options = _checked(supplied(options, f"reward `{label}`"), function, label)
     if use == "model" or inspect.isclass(function):
         if missing := [
             key for key, each in _named(function).items() if each.default is each.empty and key not in options
@@ -188,9 +187,9 @@ def _run(path: Path, source: bytes) -> ModuleType:
 
 
 def _described(given: dict[str, Any]) -> str | dict[str, Any]:
-    """Plain values that load the same reward again, or else a `<placeholder>` that refuses to load."""
+    """Plain values that load the same reward again, or else hold a `<placeholder>` that refuses to load."""
     use = given["use"]
-    if isinstance(use, partial) and not use.args and use.keywords.keys().isdisjoint(_KEYS):
+    if isinstance(use, partial) and not use.args and use.keywords.keys().isdisjoint(SPEC_KEYS):
         return _described(use.keywords | given | {"use": use.func})
     if not isinstance(use, str):
         home, name = getattr(use, "__module__", ""), getattr(use, "__qualname__", "")
@@ -202,10 +201,8 @@ def _described(given: dict[str, Any]) -> str | dict[str, Any]:
     described = {"use": use}
     for key, value in given.items():
         try:
-            if _SECRET.search(str(key)):  # settings go into checkpoints, reports, trackers and model cards
-                described |= {"use": f"<{use.strip('<>')}>", key: "hidden"}
-            elif key != "use":
+            if key != "use":
                 described[key] = json.loads(json.dumps(str(value) if isinstance(value, Path) else value))
         except (TypeError, ValueError):
             described |= {"use": f"<{use.strip('<>')}>", key: getattr(value, "name_or_path", "") or _name(value)}
-    return described if len(described) > 1 else use
+    return without_secrets(described) if len(described) > 1 else use

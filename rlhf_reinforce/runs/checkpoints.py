@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
+from ..sharing import without_secrets
 from .files import atomic, standing
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ def read(folder: Path) -> Checkpoint:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """The `step`, `settings` and `state` of a checkpoint or of final/."""
-    return json.loads((folder / RECORD).read_bytes())
+    record = json.loads((folder / RECORD).read_bytes())
+    return record | {"settings": without_secrets(record["settings"])}  # version 0.1.0 stored some
 
 
 def damage(folder: Path, only: str | None = None) -> str | None:

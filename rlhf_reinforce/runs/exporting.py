@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from ..errors import UserError
+from ..sharing import for_sharing
 from . import checkpoints, logs
 from .files import atomic
 
@@ -84,7 +85,7 @@ def _merged(adapter: Path, base: str | None, marks: dict[str, int]) -> Any:
 
 
 def _card(record: dict[str, Any], run: Path) -> str:
-    settings, step = record["settings"], record["step"]
+    settings, step = for_sharing(record["settings"]), record["step"]
     about = {"library_name": "transformers", "tags": ["rlhf-reinforce"]}
     if settings["model"] and not os.path.isabs(settings["model"]):
         about["base_model"] = settings["model"]

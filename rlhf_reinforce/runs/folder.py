@@ -12,6 +12,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from ..config import Settings
 from ..errors import UserError
 from ..recipe import RUN_HEADER, anchored, is_run_config
+from ..sharing import HOW_TO_SUPPLY, LEFT_OUT, without_secrets
 from . import checkpoints, logs
 from .changes import CHANGES, allowed_changes
 from .files import atomic, standing
@@ -93,10 +94,12 @@ def lock(folder: Path) -> BaseFileLock:
 
 
 def resolved(settings: Settings, folder: Path) -> dict[str, Any]:
-    """Every setting, with paths that hold from any working folder."""
-    return anchored(settings.model_dump(mode="json"), Path.cwd()) | {"output_dir": str(folder.resolve())}
+    """Every setting but the secrets, with paths that hold from any working folder."""
+    values = without_secrets(settings.model_dump(mode="json"))
+    return anchored(values, Path.cwd()) | {"output_dir": str(folder.resolve())}
 
 
 def write_config(folder: Path, values: dict[str, Any]) -> None:
+    header = RUN_HEADER + (f"# {HOW_TO_SUPPLY}.\n" if LEFT_OUT in str(values) else "")
     with atomic(folder / "config.yaml") as path:
-        path.write_text(RUN_HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")
+        path.write_text(header + yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from ..errors import UserError
+from ..sharing import for_sharing
 from . import logs
 from .diagnosis import diagnose
 from .files import atomic
@@ -57,7 +58,7 @@ def _contents(folder: Path, sample_bytes: int) -> dict[str, Any]:
     stride = max(1, ceil(samples.stat().st_size / sample_bytes)) if samples.exists() else 1
     return {
         "step": last,
-        "settings": logs.plain(settings),
+        "settings": logs.plain(for_sharing(settings)),
         "findings": [asdict(finding) for finding in diagnose(history, settings)],
         "curves": {name: _curve(series) for name, series in points.items()},
         "samples": list(logs.read(samples, lambda step: step % stride == 0 or step in (1, last))),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
+from ..sharing import for_sharing
 
 Log = Callable[[dict[str, Any], int], None]  # takes a step's values, and the step
 
@@ -33,7 +34,8 @@ def tracking(folder: Path, settings: dict[str, Any], first_step: int) -> Iterato
         "wandb": {"name": name, "group": folder.name, "dir": str(folder)},
         "tensorboard": {"logging_dir": str(folder / "tensorboard"), "purge_step": first_step},
     }
-    scalars = {key: value if isinstance(value, int | float | str) else str(value) for key, value in settings.items()}
+    shared = for_sharing(settings)
+    scalars = {key: value if isinstance(value, int | float | str) else str(value) for key, value in shared.items()}
     with _accelerate_state(), ExitStack() as started:
         try:
             wanted = (kind for kind in options if kind in settings["report_to"])
