@@ -4,9 +4,8 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-
 from .config import Settings
+from .config.yaml_text import read_yaml
 from .errors import UserError, suggest
 
 S = TypeVar("S", bound=Settings)
@@ -22,14 +21,7 @@ _REWARD_FIELDS = ("rewards", "eval_rewards")
 def load_recipe(recipe: str | Path, kind: type[S], **overrides: Any) -> S:
     """Reads a YAML file or a bundled recipe. Its paths are relative to it, and those of `overrides` to the caller."""
     path = _find(str(recipe))
-    try:
-        values = yaml.load(path.read_bytes(), _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        reason = str(error).replace('in "<byte string>", ', "at ")
-        raise UserError(f"{path} line {line} is not valid YAML: {reason}") from None
-    except yaml.reader.ReaderError as error:
-        raise UserError(f"{path} is not plain text, at character {error.position + 1}. Save it as UTF-8.") from None
+    values = read_yaml(path.read_bytes(), str(path), typed=not is_run_config(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings, one `name: value` per line.")
     values = anchored({str(name): value for name, value in values.items()}, path.parent)
@@ -73,15 +65,3 @@ def _find(recipe: str) -> Path:
     if recipe in bundled:
         return bundled[recipe]
     raise UserError(f"No recipe file `{recipe}`. The bundled ones are {', '.join(bundled)}.{suggest(recipe, bundled)}")
-
-
-class _Loader(yaml.SafeLoader):
-    """PyYAML lets the last of two equal keys win, which would ignore a setting."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)

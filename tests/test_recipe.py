@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from rlhf_reinforce import recipe
+from rlhf_reinforce.cli import main
 from rlhf_reinforce.config import Config
 from rlhf_reinforce.errors import UserError
 from rlhf_reinforce.recipe import load_recipe
@@ -67,3 +69,83 @@ def test_a_bundled_recipe_is_found_by_name(monkeypatch):
 def test_a_broken_recipe_is_refused_with_the_cause(content, message):
     with pytest.raises(UserError, match=message):
         load(content)
+
+
+def nested_aliases(first="[a, a, a, a, a, a, a, a, a]", form="[{}]"):
+    """Nine levels of nine aliases each: a few hundred bytes that stand for billions of values."""
+    levels = [f"l{n}: &l{n} " + form.format(", ".join([f"*l{n - 1}"] * 9)) for n in range(1, 10)]
+    return "{" + ", ".join([f"l0: &l0 {first}", *levels]) + "}"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (nested_aliases(), "more than 100,000 characters"),
+        (nested_aliases("{a: 1}", "{{<<: [{}]}}"), "more than 100,000 characters"),
+        (nested_aliases("[]"), "more than 100,000 characters"),
+        (nested_aliases()[:-1] + ", *l9 : 1}", "more than 100,000 characters"),
+        (f"{{a: &a {'x' * 10_000}, b: [{'*a, ' * 20}]}}", "more than 100,000 characters"),
+        ("&a {a: *a}", "more than 32 deep"),
+        ("[" * 40 + "]" * 40, "more than 32 deep"),
+        ("[" * 600 + "]" * 600, "more than 32 deep"),
+    ],
+    ids=["lists", "merges", "empty", "key", "text", "circle", "deep", "deeper"],
+)
+def test_yaml_that_expands_past_the_limit_is_refused_in_a_recipe_and_on_the_command_line(value, message, capsys):
+    with pytest.raises(UserError, match=message):
+        load(f"chat_template_kwargs: {value}")
+    with pytest.raises(SystemExit):
+        main(["train", "quickstart", "--chat_template_kwargs", value])
+    assert message in capsys.readouterr().err
+
+
+def test_aliases_and_merges_within_the_limit_work():
+    config = load("rewards: [&short {use: length, target: 5}]\neval_rewards: [*short, {<<: *short, target: 9}]")
+    assert config.eval_rewards == [{"use": "length", "target": 5}, {"use": "length", "target": 9}]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (r'system_prompt: "Put it in \boxed{}."', r"`system_prompt` has `\boxed` in double quotes"),
+        (r'system_prompt: "Write \\\frac{1}{2}."', r"has `\frac`"),
+        (r'system_prompt: "Use \text{cm} and 2 \times 3."', r"has `\text`"),
+        (r'system_prompt: "Assume x \neq 0."', r"has `\neq`"),
+        (r'system_prompt: "Use \sqrt{2}."', "unknown escape"),
+        (r'rewards: [{use: format, pattern: "\bdone"}]', r"`pattern` has `\bdone`"),
+        ("system_prompt: End with #### and the number.", "ends before `#### and the number.`"),
+        ("system_prompt: End with\n  #### and the number.", "ends before `#### and the number.`"),
+        ("system_prompt: #### comes last", "ends before `#### comes last`"),
+        ("rewards:\n- use: judge.py:grade\n  rubric: See rule #2", "`rubric` ends before `#2`"),
+        ("system_prompt: End with Answer: and the number.", "mapping values"),
+    ],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_text_that_yaml_would_change_is_refused_with_the_cause_and_the_fix(line, message, line_end):
+    with pytest.raises(UserError, match=rf"(?s)recipe.yaml line \d.*{re.escape(message)}.*single quotes"):
+        load(f"seed: 1\n{line}\nmax_steps: 2\n".replace("\n", line_end))
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (r"'Put it in \boxed{}, after ####.'", r"Put it in \boxed{}, after ####."),
+        (r"Put it in \boxed{}.", r"Put it in \boxed{}."),
+        (r'"Put it in \\boxed{}.\nbe\tbrief\ntoo" #why', "Put it in \\boxed{}.\nbe\tbrief\ntoo"),
+        ("|-\n  End with #### and \\boxed{}.", r"End with #### and \boxed{}."),
+        ("Write C# code.  # a comment", "Write C# code."),
+        ("Be brief.\n## Training", "Be brief."),
+    ],
+)
+def test_text_that_yaml_keeps_passes_without_a_word(written, meant, caplog):
+    assert load(f"seed: 1 #a comment\nsystem_prompt: {written}\n").system_prompt == meant
+    assert not caplog.text
+
+
+def test_what_may_be_a_comment_or_part_of_the_text_is_named(caplog):
+    assert load("system_prompt: Use # for titles.").system_prompt == "Use"
+    assert "ends before `# for titles.`" in caplog.text
+
+
+def test_a_runs_own_settings_are_read_as_they_were_written():
+    assert load(recipe.RUN_HEADER + r'system_prompt: "\boxed"').system_prompt == "\boxed"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
 from pydantic.fields import FieldInfo
 
 from ..config import Config, RewardConfig, Settings
+from ..config.yaml_text import read_yaml
 from ..errors import UserError, suggest
 from ..recipe import load_recipe
 
@@ -92,10 +92,7 @@ def _value(name: str, text: str, field: FieldInfo) -> Any:
         if name == "stop_tokens":
             return text.replace(r"\n", "\n").replace(r"\t", "\t")
         return text if str in types else [part.strip() for part in text.split(",")]
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise UserError(f"--{name} {text!r} is not a valid YAML value.") from None
+    return read_yaml(text, f"--{name}")
 
 
 def _types(annotation: Any) -> set[Any]:

@@ -61,7 +61,7 @@ assert not {"torch", "transformers", "datasets", "numpy"} & sys.modules.keys()
 MISTAKES = {
     "--lerning_rate 1": "Did you mean `--learning_rate`",
     "--max_steps many": "`max_steps` is 'many'",
-    "--rewards [math": "--rewards '[math' is not a valid YAML value",
+    "--rewards [math": "--rewards line 1 is not valid YAML",
     "--dataset absent.jsonl": "absent.jsonl",
     "--dataset torn.jsonl": "torn.jsonl line 2",
     "--dataset empty.jsonl": "empty.jsonl",
