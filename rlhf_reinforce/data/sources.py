@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, suggest
+from ..errors import UserError, refuse_if_gated, suggest
 from .files import read_json, read_parquet
 from .rows import Rows
 from .spreadsheets import read_spreadsheet
@@ -110,6 +110,7 @@ def _load(name: str, path: Path, config_name: str | None, split: str | None) -> 
         repository, _, named_config = (str(path), "", "") if local else name.partition(":")
         loaded = datasets.load_dataset(repository, named_config or config_name, split=split)
     except Exception as error:  # the library has no common base for network, access and format errors
+        refuse_if_gated(error, f"datasets/{name.partition(':')[0]}")
         problem = "Cannot load the folder" if local else "There is no such file, and the hub does not give"
         hint = " Set `dataset_config`, or write `name:config`." if "config" in str(error).lower() else ""
         raise UserError(f"{problem} `{name}`.{suggest(name, [_BUILT_IN])}{hint}\n{error!s:.400}") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config, Settings
-from ..errors import UserError, suggest
+from ..errors import UserError, refuse_if_gated, suggest
 from .files import text_lines
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,7 @@ def _load(settings: Settings) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
+        refuse_if_gated(error, name)
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"Cannot load the tokenizer of `{name}`. `model` must be a folder or a name on the hub.\n{reason:.300}"

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from ...config import Settings
-from ...errors import UserError
+from ...errors import UserError, refuse_if_gated
 from .precision import is_plain, main_dtype, pick_dtype, widen
 
 
@@ -65,6 +65,7 @@ def _explaining(model: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
+        refuse_if_gated(error, model)
         raise UserError(f"Cannot load `model` {model!r}: {str(error).splitlines()[0]}") from None
 
 
@@ -113,6 +114,7 @@ def _load_adapter(model: Any, adapter: str) -> Any:
     try:
         return PeftModel.from_pretrained(model, adapter, is_trainable=True)
     except (OSError, ValueError, RuntimeError) as error:
+        refuse_if_gated(error, adapter)
         cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
         raise UserError(f"Cannot load `adapter` {adapter!r} onto this model: {cause}") from None
 
