@@ -29,7 +29,7 @@ class Backend:
     # Attention. Without it, the model takes the general path: padded batches through its own attention.
     attention: Callable[[Pack, torch.device], Attend] | None = PackedAttention
     shares_prefixes: bool = True  # whether a prompt that spans several passes is computed once
-    pads: bool = True  # whether, on the general path, sequences of different lengths may share a batch
+    pads: bool = True  # whether `generate`, or an unpacked classifier, may batch sequences of different lengths
 
     # A decoder layer runs its own modules, unless one of these two is set.
     lean_layers: bool = False

@@ -60,6 +60,11 @@ class Network(ABC):
         """Whether it is on the fast path."""
         return self.backend.attention is not None
 
+    @property
+    def head_bytes(self) -> int:
+        """The most that the output head takes in an update, however many tokens there are."""
+        return 0
+
     def layers(self) -> list[nn.Module]:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 

@@ -92,6 +92,11 @@ class Policy(Network):
         """How many tokens' logits may exist at once."""
         return max(16, self.backend.chunk_logits // self.head.vocab)
 
+    @property
+    def head_bytes(self) -> int:
+        """On its way through the head, a logit exists in up to four float32 tensors."""
+        return 16 * min(self.chunk_tokens, self.backend.pass_tokens) * self.head.vocab
+
     def states(self, tokens: Tensor, **inputs: Any) -> Tensor:
         if isinstance(self.head.layer, nn.Identity):
             return self.base(input_ids=tokens, use_cache=False, **inputs).logits

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import Unsupported
-from .attention.packing import TokenGroup
+from .attention.packing import TokenGroup, prompt_only
 from .classifier import Classifier
 from .network import Network
 from .policy import Policy, padded
@@ -95,14 +95,32 @@ def check_classifier(classifier: Classifier) -> None:
 
     def plain() -> dict[str, Expected]:
         logits = plain_logits()
-        size = float(logits.detach().square().mean().sqrt())
-        return {"the logits": _expected_output(classifier, logits, size)} | _expected_gradients(classifier, logits)
+        expected = {"the logits": _expected_output(classifier, logits, _size(logits))}
+        if classifier.packs:  # an offset can dwarf the logits' differences, and so hide a fault from them
+            states = torch.stack([_last_state(classifier, ids) for ids in probes])
+            expected["the last states"] = _expected_output(classifier, states, _size(states))
+        return expected | _expected_gradients(classifier, logits)
 
     with _small_adapter(classifier, lambda: plain_logits().flatten()):
         with classifier.training():
             logits = classifier.logits(probes)
             found = {"the logits": logits} | _gradients(classifier, logits)
+            if classifier.packs:
+                with torch.no_grad():
+                    found["the last states"] = classifier.packed_states(classifier.pack([*map(prompt_only, probes)]))
         require_agreement(classifier, found, plain)
+
+
+@torch.no_grad()
+def _last_state(classifier: Classifier, ids: list[int]) -> Tensor:
+    """What the plain pass gives the output layer at the last token. Packing needs the logits to come from it."""
+    calls = []
+    with classifier.base.score.register_forward_hook(lambda _, args, out: calls.append((args[0], out))):
+        logits = classifier.padded_logits([ids])
+    states, outputs = calls[-1]
+    if outputs.dim() != 3 or not outputs[:, -1].float().equal(logits.float()):
+        raise Unsupported("its logits are not those of its last token")
+    return states[0, -1].float()
 
 
 @contextmanager
@@ -179,6 +197,10 @@ def _words(vocab: int, count: int) -> list[int]:
 def _spread(logits: Tensor) -> float:
     """Tokens that the model bans with a huge negative logit do not count in full."""
     return float(logits.detach().clamp_min(logits.detach().max() - 1e3).std(-1).mean())
+
+
+def _size(values: Tensor) -> float:
+    return float(values.detach().square().mean().sqrt())
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

@@ -88,11 +88,9 @@ def start_classifier(
 def device_backend(model: Any, dtype: torch.dtype) -> Backend:
     """Plain torch, with the products and sizes that suit the model's device."""
     device, size = unwrapped(model).device, sum(weight.numel() for weight in model.parameters()) * dtype.itemsize
-    # Weights that are stored wider than they are used would otherwise be cast anew for each token.
-    must_copy = main_dtype(model) != dtype
     if device.type == "cpu":
-        return cpu_backend(dtype, size, must_copy)
-    return cuda_backend(device, size, must_copy) if device.type == "cuda" else Backend()
+        return cpu_backend(dtype, size)
+    return cuda_backend(device, size, main_dtype(model) != dtype) if device.type == "cuda" else Backend()
 
 
 def _trained_weights(model: Any) -> dict[str, Any]:

@@ -76,6 +76,26 @@ def test_a_classifier_is_packed_only_if_its_gradient_is_right(faulty, monkeypatc
     assert trainer.classifier.packs != faulty
 
 
+def with_offset(model):
+    """In bfloat16, with logits that differ by far less than their size, as many published reward models' do."""
+    model.score.bias = torch.nn.Parameter(torch.full([1], 100.0))
+    return stored_in(torch.bfloat16, model)
+
+
+def test_an_offset_in_a_classifiers_logits_hides_no_fault():
+    def packs(model):
+        return RewardModel(with_offset(model), tokenizer=tiny_tokenizer())._classifier.packs
+
+    leaking, reading_first = classifier(), classifier()
+    leaking.get_input_embeddings().register_forward_hook(lambda _, args, out: out.cumsum(1))
+
+    def read_first(_, args, out):
+        out.logits = reading_first.score(reading_first.model(args[0]).last_hidden_state[:, 0])
+
+    reading_first.register_forward_hook(read_first)
+    assert packs(classifier()) and not packs(leaking) and not packs(reading_first)
+
+
 def test_a_classifier_that_padding_would_change_gets_none():
     model, tokenizer, texts = classifier("fnet", pad_token_id=2), tiny_tokenizer(), ["yes", "it may be so"]
     alone = [model(torch.tensor([tokenizer(text)["input_ids"]])).logits.item() for text in texts]

@@ -65,7 +65,9 @@ SCENARIOS = {
     "a reward that ranks its group": {"rewards": rank_in_group},
     "one group with a gradient": {"rewards": first_row_only, "rows": ROWS[:4], "micro_batch_tokens": 1},
     "one prompt throughout": {"rows": ROWS[:1]},
-    "a schedule": {"max_steps": 10, "warmup_steps": 3, "lr_scheduler_type": "cosine", "num_generations": 2},
+    # Unclipped, ten steps of this size magnify rounding a thousandfold, even on one process.
+    "a schedule": {"max_steps": 10, "warmup_steps": 3, "lr_scheduler_type": "cosine", "num_generations": 2}
+    | {"max_grad_norm": 1},
 }
 
 

@@ -1,7 +1,7 @@
 """Replaces a model's attention, and nothing else, through transformers' attention interface.
 
-Scores and their softmax are always float32. Qwen2's query and key biases make scores of a thousand and more, and
-bfloat16 would round those to multiples of 8.
+Scores and their softmax are float32. Qwen2's query and key biases make scores of a thousand and more, and bfloat16
+would round those to multiples of 8. A model that does not use the interface, such as BLOOM, keeps its own attention.
 """
 
 import sys

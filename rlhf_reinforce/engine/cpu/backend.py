@@ -15,12 +15,12 @@ from . import products
 _CPU = torch.device("cpu")
 
 
-def cpu_backend(dtype: torch.dtype, model_bytes: int, must_copy: bool) -> Backend:
+def cpu_backend(dtype: torch.dtype, model_bytes: int) -> Backend:
     capability = torch.backends.cpu.get_cpu_capability()
     native = dtype == torch.float32 or has_bfloat16(_CPU)
     onednn = capability in ("AVX2", "AVX512") and native and products.works(dtype)
     # By the total memory and not by what is free, so that a resumed run decides alike, and rounds alike.
-    copies = must_copy or 4 * model_bytes <= device_memory(_CPU).total
+    copies = 4 * model_bytes <= device_memory(_CPU).total
     return Backend(
         attention=partial(PackedAttention, block_size=128),
         product=products.product if onednn and dtype == torch.float32 and capability == "AVX512" else F.linear,

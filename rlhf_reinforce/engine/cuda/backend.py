@@ -7,10 +7,11 @@ from ..model.fused import plain_prepack
 from ..model.memory import device_memory
 
 
-def cuda_backend(device: torch.device, model_bytes: int, must_copy: bool) -> Backend:
+def cuda_backend(device: torch.device, model_bytes: int, stored_wider: bool) -> Backend:
     total = device_memory(device).total
     # A copy of the weights halves the kernels that a token launches, which counts only while the model is small.
-    copies = must_copy or 6 * model_bytes <= total
+    # Weights that are stored wider than they are used would be cast anew for each token, so there any that fits pays.
+    copies = (4 if stored_wider else 6) * model_bytes <= total
     return Backend(
         prepack=plain_prepack if copies else None,
         pass_tokens=16384,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...rollouts import Completion
@@ -50,7 +51,8 @@ class KernelSampler:
         self.stored.clear()
 
     def _sample(self, requests: Sequence[Request], limits: Limits) -> list[Completion]:
-        with self.policy.sampling(self._store):
+        # A tensor made in a caller's inference mode could not be written to by a later call outside it.
+        with torch.inference_mode(False), self.policy.sampling(self._store):
             if self.decoder is None:
                 cache = Cache(self.layout, self.policy.device)
                 cache.grow(min(self._pages, pages_that_fit(self.policy, cache)))

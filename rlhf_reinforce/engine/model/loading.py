@@ -1,5 +1,6 @@
 """Loads and saves a model, and makes some of its weights trainable, always in float32."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from ...config import Settings
 from ...errors import UserError, refuse_if_gated
 from .precision import is_plain, main_dtype, pick_dtype, widen
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(
@@ -35,6 +38,11 @@ def load_model(
         dtype = main_dtype(model) if keeps else pick_dtype(settings.dtype, device, None)
     if learns:
         _require_plain_weights(model)
+    if settings.lora_r and dtype == torch.bfloat16 and main_dtype(model) == torch.float16:
+        logger.warning(
+            "The model is in float16, which bfloat16 cannot hold exactly, so its weights are widened to float32. "
+            "Load it in bfloat16 to halve their memory."
+        )
     # Weights are never rounded. Those that are wider than `dtype` are cast each time they are used.
     widen(model, keep=dtype if settings.lora_r else torch.float32)
     return model.to(device).eval(), dtype

@@ -52,7 +52,7 @@ def _container_limits() -> Iterator[Memory]:
 class Footprint(NamedTuple):
     """What an update takes beside the model, in bytes."""
 
-    fixed: int  # gradients, the optimizer's state, and weights that a pass casts to the compute dtype
+    fixed: int  # gradients, the optimizer's state, the head's chunk, and weights cast to the compute dtype
     per_token: int
 
     def tokens_within(self, memory: int) -> int:

@@ -49,7 +49,10 @@ class PartialCompletion:
 
 @dataclass
 class Row:
-    """Completions of one prompt that agree so far, and so run through the model as one. A trained policy has many."""
+    """Completions of one prompt whose tokens agree so far, and which therefore run through the model as one.
+
+    That saves most late in training, when a policy often repeats itself within a group.
+    """
 
     prompt: list[int]
     members: list[PartialCompletion]

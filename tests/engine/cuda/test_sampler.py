@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import pytest
+import torch
 from torch.utils._pytree import tree_leaves
 
 from rlhf_reinforce.engine.sampling.interface import Limits, Request
@@ -111,6 +112,14 @@ def test_memory_goes_back_at_once_when_the_update_needs_it(cuda):
     finally:
         gc.enable()
     assert_same(sampler(FEW, SHORT), expected)
+
+
+def test_a_call_in_the_callers_inference_mode_does_not_spoil_the_next():
+    sampler, plain = samplers()
+    sampler.release()
+    with torch.inference_mode():
+        sampler(FEW, SHORT)
+    assert_same(sampler(FEW, SHORT), plain(FEW, SHORT))
 
 
 def test_an_interrupted_call_leaves_nothing_behind(monkeypatch):

@@ -40,6 +40,16 @@ def test_no_weight_is_rounded_whatever_the_dtypes(stored, setting):
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.parametrize(("card", "copies"), [(5, True), (3, False)])
+def test_a_float16_model_is_copied_for_sampling_only_if_that_fits(card, copies, trusted_cuda, caplog):
+    model = stored_in(torch.float16, tiny_model())
+    trusted_cuda.total_memory = card * sum(weight.nbytes for weight in make_trainer().model.parameters()) // 2
+    trainer = make_trainer(model, dtype="auto")
+    assert (trainer.parts.policy.backend.prepack is not None) == copies
+    assert trainer.step().metrics["sampler_gap"] < 0.05
+    assert "Load it in bfloat16" in caplog.text
+
+
 def test_a_float32_model_computes_in_bfloat16_when_asked():
     model = stored_in(torch.float32, stored_in(torch.bfloat16, tiny_model()))
     metrics, _ = check_rounded_update(make_trainer(model, dtype="bfloat16"))

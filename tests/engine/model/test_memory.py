@@ -87,6 +87,29 @@ def assert_estimate_is_near(policy):
     assert 0.8 < policy.footprint.per_token / measured < 1.25
 
 
+def test_the_estimate_covers_the_head_of_a_large_vocabulary():
+    policy = make_trainer(tiny_model(vocab_size=50_000), lora_target_modules=["lm_head"]).parts.policy
+    groups, tokens = [TokenGroup([3], [[1] * 400])], torch.ones(400, dtype=torch.long)
+
+    def one_pass():
+        with policy.training():
+            policy.score(policy.hidden(groups), tokens, 1.0).sum().backward()
+
+    assert 1 < (policy.footprint.fixed + 400 * policy.footprint.per_token) / peak_bytes(one_pass) < 1.5
+
+
+def test_the_estimate_agrees_for_layers_that_pad_to_whole_chunks():
+    shape = {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 64, "hidden_size": 32}
+    policy = make_trainer(tiny_model("mamba2", **shape), lora_target_modules=["in_proj"]).parts.policy
+
+    def one_pass(count):
+        with policy.training():
+            policy.hidden([TokenGroup([3], [[1] * 128] * count)]).sum().backward()
+
+    measured = (peak_bytes(lambda: one_pass(3)) - peak_bytes(lambda: one_pass(1))) / (2 * 128)
+    assert 0.7 < policy.footprint.per_token / measured < 1.5
+
+
 @pytest.fixture
 def cgroups(monkeypatch, tmp_path):
     """Writes this process's control groups, and the files of each."""
