@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..rollouts import Message
+from .clock import Clock
 from .messages import content_text
 
 log = logging.getLogger(__name__)
@@ -21,12 +22,19 @@ def as_chat(content: Content, role: str) -> list[Message]:
 class Exchanges:
     """Over `max_length`, old turns go first, then the prompt's start, then the reply's end. Special tokens stay."""
 
-    def __init__(self, tokenizer: Any, model_config: Any, max_length: int | None, text_is_chat: bool | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        model_config: Any,
+        max_length: int | None,
+        text_is_chat: bool | None,
+        clock: Clock | None = None,
+    ) -> None:
         positions = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 0
         if max_length and 0 < positions < max_length:
             raise UserError(f"`max_length` is {max_length}, but the reward model holds only {positions} tokens.")
         self.max_length: int = max_length or min(n for n in (positions, tokenizer.model_max_length) if n > 0)
-        self.tokenizer, self.text_is_chat = tokenizer, text_is_chat
+        self.tokenizer, self.text_is_chat, self.clock = tokenizer, text_is_chat, clock or Clock()
         self.cut_replies = 0
         self._tell_of_text = text_is_chat is None and bool(tokenizer.chat_template)
 
@@ -65,7 +73,8 @@ class Exchanges:
         tokenizer = self.tokenizer
         if chat and tokenizer.chat_template:
             try:
-                text, special = tokenizer.apply_chat_template(turns, tokenize=False), False  # it writes its own
+                text = tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=self.clock.strftime_now)
+                special = False  # it writes its own
             except Exception as error:  # a template is a program, and can fail in any way
                 raise UserError(f"The reward model's chat template refuses a chat: {error!s:.300}") from None
         else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..config import RewardConfig
 from ..errors import UserError
 from .exchanges import Content, Exchanges, as_chat
-from .identity import split_off
+from .history import PromptHistory
 from .messages import content_text, prompt_text
 from .rows import Rows
 from .sources import PROMPT_COLUMNS
@@ -27,20 +27,17 @@ class Pair(NamedTuple):
     extra_characters: int  # by which the chosen reply is the longer, before any cut
 
 
-def read_pairs(config: RewardConfig, dataset: Any = None, eval_dataset: Any = None) -> tuple[Rows, Rows | None]:
+def read_pairs(
+    config: RewardConfig, dataset: Any = None, eval_dataset: Any = None, history: PromptHistory | None = None
+) -> tuple[Rows, Rows | None]:
     """Training and held-out rows. Under `eval_size`, pairs that share a prompt or a group stay together."""
     train, held_out = read_splits(config, dataset, eval_dataset)
-    prompts = _prompts(train, config)
+    prompts, history = _prompts(train, config), history or PromptHistory()
     if held_out is not None:
-        known = set(prompts)
-        if leaks := sum(prompt in known for prompt in _prompts(held_out, config)):
-            log.warning(f"{leaks:,} of {len(held_out):,} evaluation pairs have a prompt that is also trained on.")
-    elif config.eval_size:
-        groups = (
-            train.column(existing_column(train, config.group_column, "group_column")) if config.group_column else []
-        )
-        return split_off(train, _joined(prompts, groups), config.eval_size)
-    return train, held_out
+        return history.keep_apart(train, prompts, held_out, _prompts(held_out, config))
+    grouped = config.eval_size and config.group_column
+    groups = train.column(existing_column(train, grouped, "group_column")) if grouped else []
+    return history.split_off(train, prompts, config.eval_size, _joined(prompts, groups))
 
 
 def encode_pairs(rows: Rows, config: RewardConfig, exchanges: Exchanges) -> list[Pair]:

@@ -8,6 +8,8 @@ from weakref import WeakSet
 from ..config import Config
 from ..errors import UserError
 from ..rollouts import Message, Prompt
+from .clock import Clock
+from .history import PromptHistory
 from .identity import fingerprint
 from .messages import content_text
 from .order import epoch_order, row_at
@@ -24,7 +26,16 @@ _told_of_plain_text: WeakSet[Any] = WeakSet()  # by tokenizer, which training an
 class Prompts:
     """A row is tokenised when it is used. One of more than `max_length` tokens is dropped, never cut."""
 
-    def __init__(self, rows: Rows, tokenizer: Any, config: Config, max_length: int | None) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        tokenizer: Any,
+        config: Config,
+        max_length: int | None,
+        clock: Clock | None = None,
+        history: PromptHistory | None = None,
+    ) -> None:
+        self.clock, self.history = clock or Clock(), history or PromptHistory()
         self.rows, self.tokenizer, self.config, self.max_length = rows, tokenizer, config, max_length
         self.column = prompt_column(rows, config)
         self.dropped: dict[int, int] = {}  # the length of each row that was found too long
@@ -51,8 +62,9 @@ class Prompts:
         """The `count` prompts from `position` on, in an endless series of shuffled epochs, and the next position."""
         prompts: list[Prompt] = []
         while len(prompts) < count:
-            if prompt := self._prompt(row_at(position, len(self), self.config.seed)):
+            if prompt := self._prompt(row := row_at(position, len(self), self.config.seed)):
                 prompts.append(prompt)
+                self.history.note_drawn(row)
             position += 1
         if position >= len(self) or len(self.dropped) >= 2 * self._reported:  # a few notices, and the final count
             self._report()
@@ -110,7 +122,8 @@ class Prompts:
                 "Set `chat_template`, or give plain text without `use_chat_template`."
             )
         continued = messages[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        options: dict[str, Any] = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        options["strftime_now"] = self.clock.strftime_now
         try:
             text = self.tokenizer.apply_chat_template(
                 [message | {"content": content_text(message)} for message in messages],

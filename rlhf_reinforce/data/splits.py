@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config import Config, Settings
 from ..errors import UserError, suggest
-from .identity import split_off
+from .history import PromptHistory
 from .messages import prompt_text
 from .rows import Rows, clean_name, listed
 from .sources import PROMPT_COLUMNS, read_rows
@@ -15,23 +15,19 @@ from .sources import PROMPT_COLUMNS, read_rows
 log = logging.getLogger(__name__)
 
 
-def load_data(config: Config, dataset: Any = None, eval_dataset: Any = None) -> tuple[Rows, Rows | None]:
+def load_data(
+    config: Config, dataset: Any = None, eval_dataset: Any = None, history: PromptHistory | None = None
+) -> tuple[Rows, Rows | None]:
     """Every prompt is checked, and the gold answer is in `answer`. Under `eval_size`, equal prompts stay together."""
     if config.eval_size and eval_dataset is not None:
         log.warning("`eval_size` has no effect, since an evaluation set was passed.")
     expected = [clean_name(name) for name in (config.prompt_column, config.answer_column) if name]
     train, held_out = read_splits(config, dataset, eval_dataset, expected)
     train, texts = _prepare(train, config)
+    history = history or PromptHistory()
     if held_out is None:
-        return split_off(train, texts, config.eval_size) if config.eval_size else (train, None)
-    held_out, eval_texts = _prepare(held_out, config)
-    shared = set(eval_texts).intersection(texts)
-    if leaks := [i for i, text in enumerate(eval_texts) if text in shared]:
-        log.warning(
-            f"{len(leaks):,} of {len(held_out):,} evaluation prompts also occur in training, which flatters results. "
-            f"The first is {held_out.where(leaks[0])}, the same as {train.where(texts.index(eval_texts[leaks[0]]))}."
-        )
-    return train, held_out
+        return history.split_off(train, texts, config.eval_size)
+    return history.keep_apart(train, texts, *_prepare(held_out, config))
 
 
 def prompt_column(rows: Rows, config: Config) -> str:

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 
 from ..config import Settings, setting
 from ..data import load_tokenizer
+from ..data.clock import Clock
 from ..data.exchanges import Content, Exchanges
 from ..engine.model.loading import load_model, model_config
 from ..engine.startup import start_classifier
@@ -46,6 +47,7 @@ class RewardModel:
         dtype: str = "auto",
         micro_batch_tokens: int | None = None,
         device: Any = None,
+        clock: Clock | None = None,
     ) -> None:
         model = fspath(model) if isinstance(model, PathLike) else model
         if isinstance(model, str) and Path(model, "final", "config.json").is_file():  # a `train-reward` run
@@ -75,7 +77,7 @@ class RewardModel:
         self._independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
         self._output = options.output or ("logit" if config.num_labels == 1 else "probability")
         tokenizer = load_tokenizer(options, None if named else tokenizer)
-        self._exchanges = Exchanges(tokenizer, config, options.max_length, options.use_chat_template)
+        self._exchanges = Exchanges(tokenizer, config, options.max_length, options.use_chat_template, clock)
         device = torch.device(device or getattr(model, "device", "cpu"))  # by default, a loaded model stays where it is
         loaded, compute = load_model(model, options, device, AutoModelForSequenceClassification, learns=False)
         if isinstance(model, str):

@@ -132,11 +132,3 @@ def test_arguments_override_the_settings_sources():
 
 def test_an_evaluation_source_with_splits_gives_its_test_split():
     assert list(load_data(Config(eval_dataset="word_problems"), ROWS)[1]) == word_problems("test")
-
-
-def test_evaluation_prompts_that_occur_in_training_are_reported(caplog):
-    load_data(Config(), ROWS[:3], ROWS[3:])
-    assert not caplog.text
-    load_data(Config(), ROWS, [{"prompt": "new"}, {"prompt": [{"role": "user", "content": "p4 "}]}])
-    assert "1 of 2 evaluation prompts" in caplog.text
-    assert "row 2 of the evaluation set, the same as row 5 of the data set" in caplog.text

@@ -121,7 +121,7 @@ def test_pairs_that_differ_only_past_the_limit_are_dropped_with_a_count_and_stay
     assert len(run.pairs) == metrics["eval_pairs"] == 1
     assert metrics["eval_accuracy"] in (0, 1)
     assert "Dropped 1 of 2 pairs" in caplog.text and "Dropped 2 of 3 pairs" in caplog.text
-    assert "3 of 3 evaluation pairs have a prompt that is also trained on" in caplog.text
+    assert "Every evaluation prompt of the evaluation set is also trained on" in caplog.text
     with pytest.raises(UserError, match=r"same within `max_length` \(20 tokens\)"):
         trainer([late], max_length=20)
 
