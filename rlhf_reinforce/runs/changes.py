@@ -1,6 +1,7 @@
 """What a resume may change, and changes.jsonl, which says what each resume did change."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,19 @@ def read_changes(run: Path) -> list[Change]:
 def scale_starts(run: Path, metric: str) -> list[int]:
     """The steps from which `reward` or `eval_reward` measures something other than it did before."""
     return [change.rescaled[metric] for change in read_changes(run) if metric in change.rescaled]
+
+
+class Rescaling:
+    """Follows the lines of metrics.jsonl, to find those that do not compare with earlier ones of their kind."""
+
+    def __init__(self, changes: Iterable[Change]) -> None:
+        self._ahead = [start for change in changes for start in change.rescaled.items()]
+
+    def begins_with(self, line: logs.Line) -> bool:
+        metric = "eval_reward" if logs.is_evaluation(line) else "reward"
+        reached = [(name, step) for name, step in self._ahead if name == metric and step <= line["step"]]
+        self._ahead = [start for start in self._ahead if start not in reached]
+        return bool(reached)
 
 
 def append(run: Path, change: Change) -> None:

@@ -14,14 +14,9 @@ from rich.console import Console
 from rich.table import Column
 
 from .logs import Line, is_evaluation
+from .wording import headline
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_SHOWN = {
-    "reward": "reward {:.3f}",
-    "accuracy": "accuracy {:.3f}",
-    "loss": "loss {:.3f}",
-    "tokens_per_second": "{:,.0f} tokens/s",
-}
 SECONDS_BETWEEN_LINES = 5
 
 
@@ -85,9 +80,8 @@ class Progress:
         self._times.append((step, now))
         first, then = self._times[0]
         left = timedelta(seconds=round((now - then) / max(step - first, 1) * max(self._total - step, 0)))
-        # A policy gradient's loss says nothing about progress.
-        names = [name for name in _SHOWN if line.get(name) is not None and (name != "loss" or "reward" not in line)]
-        text = "  ".join([f"step {step}/{self._total}", *(_SHOWN[n].format(line[n]) for n in names), f"{left} left"])
+        speed = f"{line['tokens_per_second']:,.0f} tokens/s" if line.get("tokens_per_second") is not None else ""
+        text = "  ".join(filter(None, [f"step {step}/{self._total}", headline(line), speed, f"{left} left"]))
         pause = 0.1 if self._bar.live.is_started or self._console.is_jupyter else SECONDS_BETWEEN_LINES
         self._bar.update(self._task, completed=step, description=text)
         if now - self._said >= pause or step == self._total:

@@ -14,6 +14,7 @@ METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 GROUPS_PER_STEP = 2
 Line = dict[str, Any]
 _STEP = re.compile(rb'\{"step": ?(\d+)')
+_EVALUATION_SAMPLE = re.compile(rb'\{"step": ?\d+, ?"split": ?"eval"')
 
 
 def append(path: Path, lines: Sequence[Line]) -> None:
@@ -26,6 +27,24 @@ def read(path: Path, wanted: Callable[[int], bool] = lambda step: True) -> Itera
         if wanted(step):
             with suppress(ValueError):
                 yield json.loads(text)
+
+
+def index_samples(path: Path) -> dict[str, dict[int, range]]:
+    """By split and step, the bytes that hold its lines. They are written together, so they are adjacent."""
+    index: dict[str, dict[int, range]] = {"train": {}, "eval": {}}
+    for step, text, end in _scan(path):
+        spans = index["eval" if _EVALUATION_SAMPLE.match(text) else "train"]
+        spans[step] = range(spans[step].start if step in spans else end - len(text), end)
+    return index
+
+
+def read_spans(path: Path, spans: Sequence[range]) -> Iterator[Line]:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for span in spans:
+            file.seek(span.start)
+            for text in file.read(len(span)).splitlines():
+                with suppress(ValueError):
+                    yield json.loads(text)
 
 
 def cut(path: Path, last_step: int) -> None:
@@ -59,7 +78,33 @@ def plain(value: Any) -> Any:
 
 
 def is_evaluation(line: Line) -> bool:
-    return any(name.startswith("eval_") for name in line)
+    """All of an evaluation's names start with `eval_`, so the last one tells."""
+    return next(reversed(line), "").startswith("eval_")
+
+
+def unscored_name(mean: str) -> str | None:
+    """The metric that says what share of the completions this mean leaves out, if it is a mean of rewards."""
+    prefix = "eval_" if mean.startswith("eval_") else ""
+    if mean.startswith(f"{prefix}rewards/") and mean.endswith("/mean"):
+        return f"{mean.removesuffix('mean')}unscored_ratio"
+    return f"{prefix}unscored_ratio" if mean == f"{prefix}reward" or mean.startswith("eval_pass@") else None
+
+
+def unscored(line: Line) -> float:
+    """The share of a step's or an evaluation's completions that no reward scored."""
+    prefix = "eval_" if is_evaluation(line) else ""
+    if (share := line.get(f"{prefix}unscored_ratio")) is not None:
+        return share
+    # Logs of release 0.1.0 lack the share. They show only that nothing was scored, by completions with no reward.
+    return float(f"{prefix}completions/mean_length" in line and f"{prefix}reward" not in line)
+
+
+def main_metric(line: Line) -> str | None:
+    """The name of the figure that says most about a step or an evaluation."""
+    prefix = "eval_" if is_evaluation(line) else ""
+    if f"{prefix}reward" in line or unscored(line):
+        return f"{prefix}reward"
+    return next((name for name in (f"{prefix}accuracy", f"{prefix}loss") if name in line), None)
 
 
 def sample_lines(line: Line, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Line]:

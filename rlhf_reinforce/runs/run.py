@@ -22,6 +22,7 @@ from .report import write_report
 from .rewinding import rewind
 from .starting import Resume, find_start
 from .trackers import check_installed, tracking
+from .wording import headline
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ class Run:
             if record:
                 self._note_changes(changed, rescaled_metrics(record["settings"], self._values))
             self._held.hold_logs(*LOGS)
-        self._watch, self._scale_starts = Watch(self._values), scale_starts(root, "eval_reward")
+        self._watch = Watch(self._values, changes.read_changes(root))
+        self._scale_starts = scale_starts(root, "eval_reward")
         for line in logs.read(root / logs.METRICS):
             self._remember(line)
         self._progress = self._stack.enter_context(Progress(self._step, self._settings.max_steps))
@@ -93,12 +95,10 @@ class Run:
         if self._settings.report_to:
             self._write(lambda _: self._track({k: v for k, v in line.items() if k != "step" and v is not None}, step))
         self._progress.show(line)
-        if scores := [
-            f"{name} {line[name]:.3f}" for name in ("eval_reward", "eval_accuracy") if line.get(name) is not None
-        ]:
-            logger.info(f"step {step}  {'  '.join(scores)}")
+        if logs.is_evaluation(line):
+            logger.info(f"step {step}  {headline(line)}")
         for finding in self._remember(line):
-            logger.warning(finding.message)
+            logger.log(logging.WARNING if finding.over is None else logging.INFO, finding.message)
         if time.monotonic() >= self._report_due:
             self._report()
 

@@ -1,45 +1,36 @@
-import numpy as np
 import pytest
 
 from rlhf_reinforce import Config
 from rlhf_reinforce.runs import diagnose
+from rlhf_reinforce.runs.changes import Change
+from rlhf_reinforce.runs.diagnosis import Watch
+from tests.support.curves import constant, history, ramp, through
 
-CONFIG = Config(max_completion_length=40)
+CONFIG = Config(max_completion_length=40, max_steps=120)
+LEARNS = ramp(0.1, 0.8, 60)
+COLLAPSES = through((1, 0.1), (40, 0.8), (60, 0.8), (70, 0.1))
 
 
-def ramp(start, end, steps):
-    return lambda step: start + (end - start) * min((step - 1) / steps, 1)
+def between(first, last, during, otherwise):
+    return lambda step: during if first <= step <= last else otherwise
 
 
-def history(accuracy, cut=lambda _: 0.1, entropy=lambda _: 1.0, kl=None, held_out=None, steps=120, seed=0, group=8):
-    """Steps of 8 prompts that differ in difficulty, with 0/1 rewards, and 100 evaluation prompts every 10 steps."""
-    rng, lines = np.random.default_rng(seed), []
-    for step in range(steps + 1):
-        p = accuracy(max(step, 1))
-        chances = rng.beta(2 * p, 2 * (1 - p), (8, 1)) if 0 < p < 1 else p
-        rewards = rng.random((8, group)) < chances
-        line = {
-            "reward": rewards.mean(),
-            "reward_std": rewards.std(),
-            "frac_reward_zero_std": (rewards.std(axis=1) == 0).mean(),
-            "completions/clipped_ratio": rng.binomial(64, cut(max(step, 1))) / 64,
-            "entropy": entropy(step) * rng.uniform(0.8, 1.2),
-            "kl": kl and kl(step) * rng.choice([1, 1, 1, 1, 30]),
-        }
-        lines += [{"step": step} | line] if step else []
-        if step % 10 == 0:
-            score = rng.binomial(100, (held_out or accuracy)(max(step, 1))) / 100
-            lines.append({"step": step, "eval_reward": score})
-            lines[-1] |= {"eval_reward_low": score - 0.1, "eval_reward_high": score + 0.1}
-    return lines
+def holding(lines, config=CONFIG):
+    return [finding.name for finding in diagnose(lines, config) if finding.over is None]
 
 
 @pytest.mark.parametrize("top", [0.85, 1.0])
 @pytest.mark.parametrize("steps", [30, 60])
 def test_a_healthy_run_raises_nothing_even_on_its_plateau(steps, top):
     for seed in range(15):
-        curves = ramp(0.05, top, steps), ramp(0.9, 0.15, 15), ramp(1.0, 0.1, steps), ramp(0, 0.8, steps)
-        assert diagnose(history(*curves, seed=seed), CONFIG) == []
+        curves = {"cut": ramp(0.9, 0.15, 15), "entropy": ramp(1.0, 0.1, steps), "kl": ramp(0, 0.8, steps)}
+        assert diagnose(history(ramp(0.05, top, steps), seed=seed, **curves), CONFIG) == []
+
+
+def test_a_long_noisy_plateau_after_a_quick_rise_is_no_fault():
+    for seed in range(2):
+        lines = history(ramp(0.3, 0.7, 10), steps=2000, seed=seed, entropy=ramp(1.0, 0.1, 30))
+        assert diagnose(lines, Config(max_steps=2000)) == []
 
 
 def test_cut_off_completions_are_no_fault_while_they_learn():
@@ -48,7 +39,7 @@ def test_cut_off_completions_are_no_fault_while_they_learn():
 
 def test_groups_of_one_are_not_mistaken_for_equal_rewards():
     config = Config(algorithm="reinforce", num_generations=1)
-    assert diagnose(history(lambda _: 0.5, group=1), config) == []
+    assert holding(history(lambda _: 0.5, group=1), config) == ["flat"]
     assert [finding.name for finding in diagnose(history(lambda _: 0.0, group=1), config)] == ["no_signal"]
 
 
@@ -57,20 +48,111 @@ def test_groups_of_one_are_not_mistaken_for_equal_rewards():
     [
         ("no_signal", "rewards", {"accuracy": lambda _: 0.0}),
         ("no_signal", "dataset", {"accuracy": lambda _: 1.0}),
-        ("no_signal", "rewards", {"accuracy": lambda step: 0.6 * (step < 30), "held_out": lambda _: 0.5}),
         ("cut_off", "max_completion_length", {"accuracy": lambda _: 0.15, "cut": lambda _: 0.85}),
         ("cut_off", "stop_tokens", {"accuracy": ramp(0.1, 0.6, 20), "cut": ramp(0.0, 0.9, 90)}),
         ("entropy_collapse", "learning_rate", {"accuracy": lambda _: 0.3, "entropy": ramp(1.0, 0.02, 10)}),
         ("kl_runaway", "beta", {"accuracy": lambda _: 0.3, "kl": lambda step: 0.01 * 1.1**step}),
         ("overfitting", "rewards", {"accuracy": ramp(0.3, 0.9, 100), "held_out": ramp(0.6, 0.1, 100)}),
+        ("flat", "learning_rate", {"accuracy": constant(0.3)}),
+        ("collapse", "learning_rate", {"accuracy": COLLAPSES}),
+        ("collapse", "learning_rate", {"accuracy": through((15, 0.7), (40, 0.2))}),
+        ("skipped_updates", "dtype: float32", {"accuracy": constant(0.3), "skipped_updates": constant(1)}),
+        ("unscored", "rewards", {"accuracy": LEARNS, "unscored_ratio": constant(0.4)}),
+        ("unscored", "rewards", {"accuracy": constant(0), "reward": constant(None), "unscored_ratio": constant(1)}),
+        ("silent_reward", "judge", {"accuracy": LEARNS, "rewards/judge/unscored_ratio": between(50, 120, 1, 0)}),
     ],
 )
 def test_each_fault_is_named_once_with_a_setting_to_change(name, setting, curves):
     for seed in range(5):
         (finding,) = diagnose(history(**curves, seed=seed), CONFIG)
-        assert finding.name == name and f"`{setting}`" in finding.message
+        assert finding.name == name and f"`{setting}`" in finding.message and finding.over is None
 
 
-def test_missing_values_and_other_kinds_of_run_raise_nothing():
+def test_a_fall_to_nothing_is_named_along_with_the_signal_that_it_took_away():
+    for seed in range(5):
+        assert holding(history(between(1, 29, 0.6, 0), constant(0.5), seed=seed)) == ["collapse", "no_signal"]
+
+
+@pytest.mark.parametrize(
+    ("name", "recovery", "curves"),
+    [
+        ("no_signal", 30, {"accuracy": through((30, 0), (60, 0.7))}),
+        ("no_signal", 30, {"accuracy": between(1, 30, 0, 1)}),
+        ("flat", 75, {"accuracy": through((75, 0.2), (90, 0.8))}),
+        ("collapse", 80, {"accuracy": through((1, 0.1), (30, 0.8), (50, 0.8), (55, 0.1), (80, 0.1), (90, 0.8))}),
+        ("cut_off", 40, {"accuracy": through((40, 0.1), (70, 0.8)), "cut": between(1, 40, 0.9, 0.1)}),
+        ("cut_off", 40, {"accuracy": through((40, 0.1), (70, 0.8)), "cut": constant(0.9)}),
+        ("entropy_collapse", 40, {"accuracy": through((40, 0.1), (70, 0.8)), "entropy": ramp(1, 0.02, 10)}),
+        ("kl_runaway", 40, {"accuracy": through((40, 0.1), (70, 0.8)), "kl": between(10, 40, 3, 0.1)}),
+        ("skipped_updates", 40, {"accuracy": LEARNS, "skipped_updates": between(20, 40, 1, 0)}),
+        ("unscored", 40, {"accuracy": LEARNS, "unscored_ratio": between(11, 40, 1, 0)}),
+        ("silent_reward", 40, {"accuracy": LEARNS, "rewards/judge/unscored_ratio": between(11, 40, 1, 0)}),
+        ("overfitting", 60, {"accuracy": LEARNS, "held_out": through((1, 0.6), (30, 0.1), (60, 0.1), (70, 0.7))}),
+    ],
+)
+def test_a_fault_that_passes_is_said_once_and_then_marked_as_over(name, recovery, curves):
+    for seed in range(5):
+        watch = Watch(dict(CONFIG))
+        found, over = (news for line in history(**curves, seed=seed) for news in watch.see(line))
+        assert (found.name, found.over) == (name, None) and watch.findings == [over]
+        assert over.step == found.step <= recovery < over.over <= recovery + 30
+        assert over.message.startswith(f"Over since step {over.over}: ")
+
+
+def test_a_fault_that_comes_back_holds_again():
+    lines = history(LEARNS, skipped_updates=lambda step: int(10 < step < 30 or step > 100))
+    assert [(finding.step, finding.over) for finding in diagnose(lines, CONFIG)] == [(105, None)]
+
+
+def test_a_slow_rise_gets_half_of_the_run_to_show():
+    lines = history(constant(0.3), steps=60)
+    assert holding(lines, Config(max_steps=60)) == ["flat"] and holding(lines, Config(max_steps=200)) == []
+
+
+def test_a_rising_evaluation_outweighs_a_flat_training_reward():
+    assert holding(history(constant(0.3), held_out=ramp(0.2, 0.7, 50))) == []
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1.2, 1000), (1e-6, 0), (1, -1e6)])
+def test_the_scale_of_the_reward_changes_nothing(scale, offset):
+    def scaled(line):
+        return line | {"reward": offset + scale * line["reward"], "reward_std": scale * line["reward_std"]}
+
+    for accuracy, expected in [(LEARNS, []), (constant(0.3), ["flat"]), (COLLAPSES, ["collapse"])]:
+        assert holding([scaled(line) for line in history(accuracy) if "reward" in line]) == expected
+
+
+def test_a_few_unscored_completions_a_few_skips_and_a_reward_for_some_prompts_are_no_fault():
+    curves = {"unscored_ratio": constant(0.1), "rewards/code/unscored_ratio": constant(0.9)}
+    assert diagnose(history(LEARNS, **curves, skipped_updates=lambda step: int(step % 7 == 0)), CONFIG) == []
+    assert diagnose(history(LEARNS, skipped_updates=constant(1)), CONFIG.replace(num_minibatches=4)) == []
+
+
+def test_an_evaluation_that_is_mostly_unscored_is_named_until_one_is_whole():
+    lines = [{"step": step, "eval_reward": 1.0, "eval_unscored_ratio": share} for step, share in [(0, 28 / 30), (9, 0)]]
+    (finding,) = diagnose(lines[:1], CONFIG)
+    assert finding.name == "unscored_evaluation" and "93%" in finding.message
+    assert diagnose(lines, CONFIG)[0].over == 9
+
+
+def test_missing_values_are_passed_over_and_a_reward_models_run_raises_nothing():
     lines = [{"step": step, "reward": step % 2 or None, "entropy": None, "loss": 1.0} for step in range(1, 60)]
-    assert diagnose([*lines, {"step": 60, "eval_reward": 0.5}, {"step": 61, "eval_reward": None}], {}) == []
+    assert holding([*lines, {"step": 60, "eval_reward": 0.5}, {"step": 61, "eval_reward": None}], {}) == ["flat"]
+    assert diagnose([{"step": step, "loss": 0.7, "accuracy": 0.5} for step in range(1, 60)], {}) == []
+
+
+def test_rewards_are_not_compared_across_a_resume_that_changed_them():
+    accuracy = through((1, 0.5), (30, 0.9), (60, 0.9), (61, 0.1), (120, 0.5))
+    assert "collapse" in holding(history(accuracy, steps=80))
+    assert diagnose(history(accuracy), CONFIG, [Change(61, {}, {"reward": 61, "eval_reward": 61})]) == []
+
+    lines = history(ramp(0.1, 0.9, 120), held_out=between(0, 60, 0.8, 0.2))
+    assert holding(lines) == ["overfitting"]
+    assert diagnose(lines, CONFIG, [Change(61, {}, {"eval_reward": 61})]) == []
+
+
+def test_a_fault_that_outlasts_a_change_of_the_rewards_is_found_again():
+    changes = [Change(31, {}, {"reward": 31})]
+    (before,) = diagnose(history(constant(0), steps=35), CONFIG, changes)
+    (again,) = diagnose(history(constant(0), steps=40), CONFIG, changes)
+    assert (before.step, before.over, again.step, again.over) == (10, 31, 40, None)
