@@ -1,77 +1,107 @@
-import html
-import json
-import os
-import re
-import shutil
-import subprocess
+"""What goes into the report. test_report_page.py checks how it is shown."""
+
 from pathlib import Path
 
 import pytest
 
-from rlhf_reinforce import Config, UserError
-from rlhf_reinforce.runs import Run, report, write_report
+from rlhf_reinforce import UserError
+from rlhf_reinforce.runs import write_report
+from rlhf_reinforce.runs.report import charts, contents, curves, samples
+from tests.support.curves import constant
 from tests.support.groups import group
-
-MARKUP = '</script><script>document.title="ran"</script><img src=x><!--<script> /*INSERT*/ &amp;'
-
-
-def make(name, steps=12, **settings):
-    with Run(Config(output_dir=name, **settings)) as run:
-        run.begin()
-        run.log(0, {"eval_reward": 0.2, "eval_reward_low": 0.1, "eval_reward_high": 0.3})
-        for step in range(1, steps + 1):
-            metrics = {"reward": 0.5, "frac_reward_zero_std": 1.0, "entropy": step, "kl": float("nan")}
-            metrics |= {"rewards/<b>x</b>/mean": 0.5, "rewards/y/mean": 0.1, "time/sampling": 1.0}
-            chat = [{"role": "user", "content": f"asked {MARKUP}"}]
-            run.log(step, metrics, [group([0.25, 0.75], f"said {step} \x1b[31m{MARKUP}", chat)], [[-0.5, 0.5]])
-    return Path(name)
+from tests.support.logged_runs import logged_run, report_data, steps
 
 
-def data(page):
-    return json.loads(re.search('<script id="data" type="application/json">(.*?)</script>', page.read_text("utf-8"))[1])
+def small_run():
+    return logged_run("run", steps(12, reward=constant(0.5)))
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_draws_both_runs_and_shows_all_text_as_text(tmp_path):
-    page = write_report([make("first"), make("second", system_prompt=MARKUP)])
-    with page.open("a") as file:  # as a reader would, drag the slider
-        file.write("<script>step.value = 2; step.dispatchEvent(new Event('input'))</script>")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += " --disable-component-update --disable-sync --virtual-time-budget=2000 --dump-dom"
-    flags += " --no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.resolve().as_uri()]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
-    dom = re.sub("(?s)<script.*?</script>", "", dom)
-    charts = dict(re.findall('(?s)>([^<]*)</h3><div class="js-plotly-plot"(.*?)(?=<h3|<section)', dom))
-    assert {"Reward", "Evaluation", "Entropy per token", "Seconds by stage"} <= set(charts)
-    assert "KL per token" not in charts and charts["Reward"].count('class="js-line"') == 2
-    assert "<title>2 runs compared</title>" in dom and "<img" not in dom
-    shown = html.unescape(re.sub('<(?:[^>"]|"[^"]*")*>', "|", dom))
-    for text in (f"user: asked {MARKUP}", f"said 3 \\x1b[31m{MARKUP}", "|0.25||-0.5|", "|<b>x</b>|"):
-        assert text in shown
-    assert "Rewards do not vary" in shown and f"|system_prompt||null||{MARKUP}|" in shown
+def steps_shown(run, split):
+    return sorted({sample["step"] for sample in run["samples"] if sample["split"] == split})
 
 
-def test_a_long_run_is_thinned_and_keeps_both_ends(monkeypatch):
-    monkeypatch.setattr(report, "MAX_POINTS", 10)
-    monkeypatch.setattr(report, "SAMPLE_BYTES", 7000)
-    (run,) = data(make("run", steps=99) / "report.html")
-    assert run["curves"]["entropy"]["x"] == [*range(10, 100, 10), 99]
-    assert run["curves"]["entropy"]["y"][:2] == [5.5, 15.5]
-    steps = [sample["step"] for sample in run["samples"]]
-    assert len(steps) < 15 and (steps[0], steps[-1]) == (1, 99)
+def test_a_long_curve_becomes_means_and_keeps_its_first_step(monkeypatch):
+    monkeypatch.setattr(curves, "MAX_POINTS", 11)
+    (chart,) = report_data(logged_run("run", steps(99, entropy=float)))["charts"]
+    (line,) = chart["lines"]
+    assert line["x"] == [*range(1, 100, 10), 99]
+    assert line["y"] == [1, *(step + 5.5 for step in range(1, 90, 10)), 95.5]
+
+
+def test_a_curve_far_from_zero_keeps_its_differences():
+    (chart,) = report_data(logged_run("run", steps(3, reward=lambda step: 1e6 + step / 8)))["charts"]
+    assert chart["lines"][0]["y"] == [1e6 + 0.125, 1e6 + 0.25, 1e6 + 0.375]
+
+
+def test_samples_are_thinned_and_keep_both_ends_and_every_evaluation(monkeypatch):
+    monkeypatch.setattr(contents, "SAMPLE_BYTES", 12_000)
+    (run,) = report_data(logged_run("run", steps(99, {"reward": float}, every=7, reward=float)))["runs"]
+    trained = steps_shown(run, "train")
+    assert 10 <= len(trained) < 30 and (trained[0], trained[-1]) == (1, 99)
+    assert steps_shown(run, "eval") == list(range(0, 99, 7))
+
+
+def test_too_many_evaluations_are_thinned_too(monkeypatch):
+    monkeypatch.setattr(contents, "SAMPLE_BYTES", 12_000)
+    (run,) = report_data(logged_run("run", steps(500, {"reward": float}, every=1, reward=float)))["runs"]
+    evaluated = steps_shown(run, "eval")
+    assert (len(evaluated), evaluated[0], evaluated[-1]) == (samples.LEAST_STEPS["eval"], 0, 500)
+    assert run["logged"] == {"eval": 501, "train": 500}
+
+
+def test_huge_texts_lose_their_middles_so_that_the_page_stays_small(monkeypatch):
+    monkeypatch.setattr(contents, "SAMPLE_BYTES", 100_000)
+    text = f"start {'x' * 50_000} end"
+    scored = group([0.0, 1.0], text, [{"role": "user", "content": text}], tests=list(range(10_000)))
+    (run,) = report_data(logged_run("run", steps(4, {"reward": float}, 2, reward=float), lambda _: [scored]))["runs"]
+    assert len(str(run["samples"])) < 120_000 and len(run["samples"]) == 7
+    shown = run["samples"][0]["completions"][0]["text"]
+    assert shown.startswith("start x") and shown.endswith("x end") and "more characters are in samples.jsonl" in shown
+
+
+def test_a_message_with_more_than_text_is_shown_whole():
+    chat = [{"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "é"}]
+    (run,) = report_data(logged_run("run", steps(1, reward=float), lambda _: [group([1.0], prompt=chat)]))["runs"]
+    assert [turn["text"] for turn in run["samples"][0]["prompt"]] == ['{"tool_calls": [{"name": "add"}]}', "é"]
+
+
+def test_a_flood_of_logged_names_is_counted_and_does_not_crowd_out_the_rest():
+    data = report_data(logged_run("run", ({"step": n, f"task {n}": 1.0, "entropy": 1.0} for n in range(1, 101))))
+    titles = [chart["title"] for chart in data["charts"]]
+    assert titles[-1] == "Entropy per token" and len(titles) == charts.MAX_OTHER_CHARTS + 1
+    assert data["uncharted"] == 100 - charts.MAX_OTHER_CHARTS
+
+
+def test_steps_that_the_first_release_left_unscored_are_shown_as_such():
+    lines = [{"step": 1, "reward": 0.5, "completions/mean_length": 3}]
+    lines += [{"step": step, "completions/mean_length": 3, "loss": 0.0} for step in range(2, 9)]
+    (run,) = report_data(logged_run("run", lines))["runs"]
+    (reward,) = run["figures"]
+    assert [(end["value"], end["unscored"]) for end in reward["ends"]] == [("0.500", None), ("none", "100% unscored")]
+    assert [finding["name"] for finding in run["findings"]] == ["unscored"]
 
 
 def test_a_run_that_is_writing_its_next_line_can_be_reported():
-    with (make("run") / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 13, "rew')
-    assert data(write_report([Path("run")]))[0]["step"] == 12
+    folder = small_run()
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        with (folder / name).open("a") as file:
+            file.write('{"step": 13, "rew')
+    (run,) = report_data(folder)["runs"]
+    assert run["step"] == run["samples"][-1]["step"] == 12
+
+
+def test_a_run_that_has_logged_nothing_can_be_reported():
+    folder = small_run()
+    (folder / "metrics.jsonl").write_text("")
+    (folder / "samples.jsonl").unlink()
+    data = report_data(folder)
+    assert data["charts"] == data["runs"][0]["figures"] == data["runs"][0]["samples"] == []
 
 
 def test_only_run_folders_are_read_and_only_reports_overwritten():
     with pytest.raises(UserError, match="nowhere is not a run folder"):
         write_report([Path("nowhere")])
-    folder = make("run")
+    folder = small_run()
     for _ in range(2):
         write_report([folder], Path("pages/page.html"))
     Path("report.html").write_text("mine")

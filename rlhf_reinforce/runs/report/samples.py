@@ -1,0 +1,72 @@
+"""The samples that fit on a page. Evaluations are few and matter most, so they have half of the room to themselves."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import logs
+from ..logs import Line
+
+# Long texts are shortened before fewer steps than these are shown.
+LEAST_STEPS = {"eval": 100, "train": 10}
+TEXT_LIMITS = (16_000, 8000, 4000, 2000, 1000, 500, 250)  # characters
+
+
+def choose_samples(path: Path, room: int) -> dict[str, Any]:
+    """About `room` bytes of groups in the order of their steps, and how many steps of each split were logged."""
+    index, groups, logged = logs.index_samples(path), [], {}
+    for split, share in (("eval", 2), ("train", 1)):
+        spans, own_room = list(index[split].values()), room // share
+        size = sum(map(len, spans))
+        count = max(LEAST_STEPS[split], len(spans) * own_room // max(size, 1))
+        own, used = _fitted(list(logs.read_spans(path, _evenly(spans, count))), own_room)
+        groups, room, logged[split] = groups + own, max(room - used, room // 2), len(spans)
+    return {"samples": sorted(groups, key=lambda group: group["step"]), "logged": logged}
+
+
+def _evenly(spans: list[range], count: int) -> list[range]:
+    """With the first and the last."""
+    if len(spans) <= count:
+        return spans
+    return [spans[round(place * (len(spans) - 1) / (count - 1))] for place in range(count)]
+
+
+def _fitted(lines: Sequence[Line], room: int) -> tuple[list[Line], int]:
+    """The groups with the longest texts that fit, and their size."""
+    for limit in (room, *TEXT_LIMITS):
+        groups = [_group(line, limit) for line in lines]
+        size = len(json.dumps(groups, separators=(",", ":")))
+        if size <= 1.2 * room:  # the steps were chosen by their mean size, so they may be a little over
+            break
+    return groups, size
+
+
+def _group(line: Line, limit: int) -> Line:
+    """A line of samples.jsonl, with all that users and models wrote as text of at most `limit` characters."""
+    prompt, answer = line["prompt"], line.get("answer")
+    messages = prompt if isinstance(prompt, list) else [{"content": prompt}]
+    return line | {
+        "prompt": [{"role": message.get("role"), "text": _text(_said(message), limit)} for message in messages],
+        "answer": None if answer is None else _text(answer, limit),
+        "completions": [
+            completion
+            | {"text": _text(completion["text"], limit)}
+            | {"extra": {name: _text(value, limit) for name, value in completion["extra"].items()}}
+            for completion in line["completions"]
+        ],
+    }
+
+
+def _said(message: Line) -> Any:
+    """Its content, unless it has more to it, such as tool calls."""
+    rest = {name: value for name, value in message.items() if name != "role" and value is not None}
+    return rest["content"] if rest.keys() == {"content"} else rest
+
+
+def _text(value: Any, limit: int) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) <= limit:
+        return text
+    half = limit // 2  # the answer is at the end
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} more characters are in {logs.SAMPLES} …]\n{text[-half:]}"
