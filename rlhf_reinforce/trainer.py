@@ -6,25 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from .config import Config
-from .engine.model.loading import require_live_adapter, save_model
+from .engine.model.loading import require_live_adapter
+from .engine.model.saving import save_model
 from .errors import UserError
 from .rewards import TrainerState
 from .rollouts import Group, Metrics, Rollouts
 from .runs import Checkpoint, Resume
-from .runs.exporting import base_marks
+from .runs.provenance import Provenance
 from .training.actor import Actor
 from .training.failures import explaining_memory
 from .training.learner import Learner
 from .training.loop import Loop, Result, Step
 from .training.metrics import Evaluation, Stopwatch, describe, evaluation
 from .training.processes import World
-from .training.setup import assemble_everywhere
+from .training.setup import Given, assemble_everywhere
 
 Callback = Callable[["Trainer", Metrics], bool | None]  # called after each step; True ends the run
 
 
 class Trainer(Loop):
-    """Arguments that are left out come from `config`. A loaded model is trained in place."""
+    """Arguments that are left out come from `config`. A loaded model is trained in place.
+
+    With the `provenance` of another model, this one evaluates on the same held-out prompts and the same date.
+    """
 
     config: Config
 
@@ -39,14 +43,16 @@ class Trainer(Loop):
         eval_dataset: Any = None,
         eval_rewards: Any = None,
         callbacks: Sequence[Callback] = (),
+        provenance: Provenance | None = None,
     ) -> None:
         if not isinstance(config, Config | None):
             raise UserError("`config` must be a `Config`: `Config(**settings)`, or `recipe.load_recipe(path, Config)`.")
         self.world, self.callbacks = World(), list(callbacks)
         with explaining_memory():
-            given = (model, tokenizer, dataset, eval_dataset, rewards, eval_rewards)
-            self.parts = parts = assemble_everywhere(config or Config(), self.world, *given)
+            given = Given(model, tokenizer, dataset, eval_dataset, rewards, eval_rewards, provenance)
+            self.parts = parts = assemble_everywhere(config or Config(), self.world, given)
         self.config, self.model, self.tokenizer = parts.config, parts.policy.model, parts.tokenizer
+        self.lineage = parts.lineage
         self.actor = Actor(parts.sample, parts.stop_ids, self.config, self.world)
         self.steps = self.position = self.tokens = 0  # done so far, place in the data, and tokens seen
 
@@ -85,13 +91,16 @@ class Trainer(Loop):
 
     def evaluate(self) -> Evaluation:
         """Scores the model on the evaluation set or, if there is none, on the training data. It changes nothing."""
+        self.lineage.require_held_out()
         prompts = (self.parts.eval_prompts or self.parts.prompts).first(self.config.max_eval_prompts)
         with explaining_memory():
             return evaluation(self.actor.evaluate(prompts, self.parts.eval_rewards, self.state))
 
     def save_model(self, folder: str | Path) -> None:
-        """Writes the adapter, or the whole model, with its tokenizer and stop ids."""
-        save_model(self.model, self.tokenizer, self.parts.stop_ids, Path(folder))
+        """Writes the adapter, or the whole model, with its tokenizer, stop ids and provenance."""
+        provenance = self.lineage.provenance()
+        save_model(self.model, self.tokenizer, self.parts.stop_ids, Path(folder), self.lineage.embeddings)
+        provenance.write(Path(folder))
 
     @cached_property
     def learner(self) -> Learner:
@@ -116,15 +125,11 @@ class Trainer(Loop):
         return "learner" in vars(self) and self.learner.midway
 
     def _checkpoint(self) -> Checkpoint:
-        state = {"position": self.position, "tokens": self.tokens, "data": self.parts.fingerprint}
-        return Checkpoint(self.steps, self.learner.state(), state | {"base": base_marks(self.model)})
+        state = {"position": self.position, "tokens": self.tokens}
+        return Checkpoint(self.steps, self.learner.state() | self.lineage.tensors(), state)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.state["data"] != self.parts.fingerprint:
-            raise UserError(
-                f"The training data has changed since {checkpoint.folder} was saved, so its place in the data means "
-                "nothing. Restore the data, or start a new run with that folder as `adapter`."
-            )
+        self.lineage.resume(checkpoint, self.parts.policy.weights, "policy/weight/")
         self.learner.load(checkpoint.tensors)
         self.steps = checkpoint.step
         self.position, self.tokens = checkpoint.state["position"], checkpoint.state["tokens"]

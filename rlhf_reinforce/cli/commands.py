@@ -21,7 +21,7 @@ def train_command(config: Config, resume: runs.Resume) -> None:
     final = result.folder / "final"
     stages = {name: e for name, e in [("before", result.before), ("after", result.after)] if e}
     if stages:
-        _say("\nOn the held-out prompts:", *_table({name: e.metrics for name, e in stages.items()}))
+        _say(f"\nOn the {_evaluated(trainer)} prompts:", *_table({name: e.metrics for name, e in stages.items()}))
         pairs = list(zip(*(e.groups for e in stages.values()), strict=True))
         shown = max(pairs, key=lambda pair: sum(pair[-1].totals) - sum(pair[0].totals))
         _say(f"\n{'The prompt on which it gained most' if result.before else 'One of them'}: {_last_message(shown[0])}")
@@ -71,29 +71,33 @@ def check_command(config: Config) -> None:
 
 def eval_command(config: Config, adapter: str | None = None) -> None:
     if not config.dataset:  # nothing is trained, so an evaluation set is enough
-        moved = {"dataset": config.eval_dataset, "dataset_split": config.eval_split}
-        config = config.replace(**moved, eval_dataset=None, eval_split=None)
+        config = config.replace(dataset=config.eval_dataset, dataset_split=config.eval_split)
     elif not (config.eval_dataset or config.eval_split or config.eval_size):
         _say("There is no evaluation set, so these figures are for the training data.")
     config = config.replace(rewards=config.eval_rewards or config.rewards, eval_rewards=[])
-    models = {"base": config.replace(adapter=None)}
-    if adapter := adapter or config.adapter:
-        folder = runs.checkpoints.result(Path(adapter).expanduser())
-        runs.folder.check_held_out(folder, config)
-        whole = Path(folder, "config.json").is_file()  # from full fine-tuning, or an export
-        trained = {"model": folder, "adapter": None} if whole else {"adapter": folder, "lora_r": config.lora_r or 1}
-        models = {"trained": config.replace(**trained)} | models  # first, so that a wrong folder shows at once
-    results = {name: _trainer(settings).evaluate().metrics for name, settings in models.items()}
-    _say(*_table(dict(reversed(results.items()))))
+    if not (adapter := adapter or config.adapter):
+        _say(*_table({"base": _trainer(config).evaluate().metrics}))
+        return
+    folder = runs.checkpoints.result(Path(adapter).expanduser())
+    whole = Path(folder, "config.json").is_file()  # from full fine-tuning, or an export
+    changes = {"model": folder, "adapter": None} if whole else {"adapter": folder, "lora_r": config.lora_r or 1}
+    trainer = _trainer(config.replace(**changes))  # first, so that a wrong folder shows at once
+    trained, past = trainer.evaluate().metrics, trainer.lineage.past
+    del trainer
+    base = _trainer(config.replace(adapter=None), provenance=past)
+    if whole and runs.folder.started_from(folder, config):
+        runs.provenance.require_base(base.model, past, folder)
+    _say(*_table({"base": base.evaluate().metrics, "trained": trained}))
 
 
 def train_reward_command(config: RewardConfig, resume: runs.Resume = False) -> None:
     if not resume:  # what a resume may change depends on the number of steps, and so on the data
         _check_folder(config, resume)
-    folder, _, found = _imported("training.preference").RewardTrainer(config=config).train(resume)
+    trainer = _imported("training.preference").RewardTrainer(config=config)
+    folder, _, found = trainer.train(resume)
     if found:
         _say(
-            f"\nAccuracy on {found['eval_pairs']:,} held-out pairs:",
+            f"\nAccuracy on {found['eval_pairs']:,} {_evaluated(trainer)} pairs:",
             f"  the reward model       {found['eval_accuracy']:.1%} "
             f"(95% interval {found['eval_accuracy_low']:.1%} to {found['eval_accuracy_high']:.1%})",
             f"  the longer reply wins  {found['eval_length_accuracy']:.1%}",
@@ -102,9 +106,9 @@ def train_reward_command(config: RewardConfig, resume: runs.Resume = False) -> N
     _say(f"  rewards: [{{use: model, model: {str((folder / 'final').resolve())!r}}}]")
 
 
-def export_command(run_dir: str, out_dir: str) -> None:
+def export_command(run_dir: str, out_dir: str, model: str | None) -> None:
     runs.show_messages()
-    runs.export(Path(run_dir), Path(out_dir))
+    runs.export(Path(run_dir), Path(out_dir), model)
     _say(f"Wrote {out_dir}. Load it with `AutoModelForCausalLM.from_pretrained({out_dir!r})`.")
 
 
@@ -117,8 +121,8 @@ def _check_folder(settings: Settings, resume: runs.Resume) -> None:
         runs.check_folder(settings, resume)
 
 
-def _trainer(config: Config) -> "Trainer":
-    return _imported("trainer").Trainer(config=config)
+def _trainer(config: Config, **arguments: Any) -> "Trainer":
+    return _imported("trainer").Trainer(config=config, **arguments)
 
 
 def _imported(name: str) -> Any:
@@ -128,6 +132,10 @@ def _imported(name: str) -> Any:
 
     disable_progress_bar()
     return module
+
+
+def _evaluated(trainer: Any) -> str:
+    return "training" if trainer.lineage.data.history.overlaps else "held-out"
 
 
 def _table(columns: dict[str, Metrics]) -> list[str]:

@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a merged model for plain transformers")
     export.add_argument("run_dir", metavar="RUN_DIR")
     export.add_argument("out_dir", metavar="OUT_DIR")
+    export.add_argument("--model", metavar="X", help="the run's base model, if it has moved")
     report = commands.add_parser("report", help="write report.html for a run, or overlay several")
     report.add_argument("run_dirs", metavar="RUN_DIR", nargs="+")
     report.add_argument("--out", metavar="FILE", help="where to write it")

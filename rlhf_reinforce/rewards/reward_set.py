@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..rollouts import Completion, Prompt, Score
+from .checksum import code_checksum
 from .gold_check import CHECKED_ANSWERS, Table, check_gold_answers
 from .results import checked, finite, listed, weighted_sum
 from .specs import ARGUMENTS, Reward, load
@@ -42,6 +43,7 @@ class RewardSet:
         if not self._rewards:
             raise UserError("`rewards` is empty. Name at least one, such as `math` or `my_rewards.py:function`.")
         self.specs = [reward.spec for reward in self._rewards]
+        self.checksum = code_checksum(self._rewards)
         self._detokenizer = Detokenizer(tokenizer)
 
     def check(self, rows: Table, most: int = CHECKED_ANSWERS) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 
 from ..errors import UserError
 from . import logs
+from .provenance import Provenance
 
 CHANGES = "changes.jsonl"
 
 _FIXED = {
-    "the saved weights belong to it": ("model", "lora_r", "lora_alpha", "lora_target_modules"),
+    "the saved weights belong to it": ("model", "lora_r", "lora_alpha"),
     "it is the policy that the run started from": ("adapter",),
     "the saved optimizer state belongs to it": ("optimizer",),
     "the saved baseline or critic belongs to it": ("baseline",),
@@ -83,15 +84,25 @@ def describe(name: str, was: Any, now: Any) -> str:
     return f"`{name}` was {was!r} and is now {now!r}"
 
 
-def rescaled_metrics(was: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def rescaled_metrics(was: dict[str, Any], now: dict[str, Any]) -> set[str]:
     """Which of `reward` and `eval_reward` measure one thing under the settings `was`, and another under `now`."""
     before, after = _scales(was), _scales(was | now)
-    return [metric for metric in before if before[metric] != after[metric]]
+    return {metric for metric in before if before[metric] != after[metric]}
+
+
+def edited_metrics(was: Provenance, now: Provenance) -> set[str]:
+    """As `rescaled_metrics`, for what no setting shows: a reward's code, and the evaluation rows."""
+    edited = {metric for metric, code in was.rewards.items() if now.rewards.get(metric) != code}
+    if was.rewards and "eval" in was.data and now.data.get("eval") != was.data["eval"]:
+        edited.add("eval_reward")
+    return edited
 
 
 def _objection(name: str, was: Any, now: Any, record: dict[str, Any]) -> str | None:
     if name == "max_steps" and now < record["step"]:
         return f"the run has reached step {record['step']}"
+    if name == "model" and (record["format"] > 1 or record["state"].get("base")):
+        return None  # its weights decide, once it is loaded
     if name == "baseline" and isinstance(was, float) and isinstance(now, float):
         return None
     gone = isinstance(was, str) and os.path.isabs(was) and not os.path.exists(was)  # as on a new machine

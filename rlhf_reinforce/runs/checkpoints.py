@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
-from ..sharing import without_secrets
 from .files import atomic, standing
+from .migration import upgraded_provenance, upgraded_settings
+from .provenance import FORMAT, PROVENANCE, Provenance, too_new
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
 MANIFEST, RECORD, TENSORS = "manifest.json", "run.json", "state.safetensors"
+SHARDS = "state*.safetensors"  # a reader takes the tensors from any number of files
 ModelWriter = Callable[[Path], None]
 
 
@@ -26,6 +27,7 @@ class Checkpoint:
     tensors: "dict[str, Tensor]"
     state: dict[str, Any]  # anything that JSON holds
     folder: Path | None = None  # where it was restored from, until `Run.begin` puts the run folder in order
+    provenance: Provenance | None = None  # as restored; it is written with the model
 
 
 def write(target: Path, checkpoint: Checkpoint, settings: dict[str, Any], write_model: ModelWriter | None) -> None:
@@ -37,7 +39,7 @@ def write(target: Path, checkpoint: Checkpoint, settings: dict[str, Any], write_
             from safetensors.torch import save_file
 
             save_file({name: t.detach().cpu().contiguous() for name, t in checkpoint.tensors.items()}, folder / TENSORS)
-        record = {"step": checkpoint.step, "settings": settings, "state": checkpoint.state}
+        record = {"format": FORMAT, "step": checkpoint.step, "settings": settings, "state": checkpoint.state}
         (folder / RECORD).write_text(json.dumps(record, indent=1))
         files = {p.relative_to(folder).as_posix(): _digest(p) for p in sorted(folder.rglob("*")) if p.is_file()}
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": files}, indent=1))
@@ -46,16 +48,26 @@ def write(target: Path, checkpoint: Checkpoint, settings: dict[str, Any], write_
 def read(folder: Path) -> Checkpoint:
     from safetensors.torch import load_file
 
-    mapped = load_file(folder / TENSORS) if (folder / TENSORS).exists() else {}
-    record = read_record(folder)
-    # Copies, because the file will be deleted while they are in use.
-    return Checkpoint(record["step"], {name: t.clone() for name, t in mapped.items()}, record["state"], folder)
+    record, tensors = read_record(folder), {}
+    for path in sorted(folder.glob(SHARDS)):
+        # Copies, because the file will be deleted while they are in use.
+        tensors |= {name: tensor.clone() for name, tensor in load_file(path).items()}
+    return Checkpoint(record["step"], tensors, record["state"], folder, read_provenance(folder))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
-    """The `step`, `settings` and `state` of a checkpoint or of final/."""
-    record = json.loads((folder / RECORD).read_bytes())
-    return record | {"settings": without_secrets(record["settings"])}  # version 0.1.0 stored some
+    """The `format`, `step`, `settings` and `state` of a checkpoint or of final/."""
+    record = {"format": 1} | json.loads((folder / RECORD).read_bytes())
+    return record | {"settings": upgraded_settings(record["settings"])} if record["format"] == 1 else record
+
+
+def read_provenance(folder: Path) -> Provenance | None:
+    """Of any folder that holds a model. None if that came from elsewhere."""
+    if (folder / PROVENANCE).is_file():
+        return Provenance.read(folder)
+    if folder.is_dir() and not damage(folder, only=RECORD) and (record := read_record(folder))["format"] == 1:
+        return upgraded_provenance(record, (folder / RECORD).stat().st_mtime)
+    return None
 
 
 def damage(folder: Path, only: str | None = None) -> str | None:
@@ -72,7 +84,7 @@ def damage(folder: Path, only: str | None = None) -> str | None:
         return f"{Path(error.filename).name} is missing"
     except (ValueError, LookupError, TypeError):
         return f"{MANIFEST} is unreadable"
-    raise UserError(f"{folder} has format {version}, but this release reads up to {FORMAT}. Upgrade rlhf-reinforce.")
+    raise too_new(folder, version)
 
 
 def by_step(run: Path) -> dict[int, Path]:

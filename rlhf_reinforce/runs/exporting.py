@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import zlib
-from functools import reduce
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -15,12 +13,13 @@ from ..errors import UserError
 from ..sharing import for_sharing
 from . import checkpoints, logs
 from .files import atomic
+from .provenance import require_base
 
-_NOT_THE_MODEL = (checkpoints.MANIFEST, checkpoints.RECORD, checkpoints.TENSORS, "adapter_*", "README.md")
+_NOT_THE_MODEL = (checkpoints.MANIFEST, checkpoints.RECORD, checkpoints.SHARDS, "adapter_*", "README.md")
 
 
-def export(run_dir: str | Path, out_dir: str | Path) -> Path:
-    """`run_dir` is a run folder, its final/ or one of its checkpoints."""
+def export(run_dir: str | Path, out_dir: str | Path, model: str | Path | None = None) -> Path:
+    """`run_dir` is a run folder, its final/ or one of its checkpoints. `model` names a base that has moved."""
     source, out = checkpoints.result(Path(run_dir).expanduser()), Path(out_dir).expanduser()
     if not (source / checkpoints.MANIFEST).exists():
         raise UserError(f"{run_dir} holds no finished run. Name a run folder or a checkpoint.")
@@ -36,7 +35,9 @@ def export(run_dir: str | Path, out_dir: str | Path) -> Path:
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_bytes()) if generation.exists() else None
         if (source / "adapter_config.json").exists():
-            _merged(source, record["settings"]["model"], record["state"].get("base", {})).save_pretrained(folder)
+            from ..engine.model.saving import save_whole
+
+            save_whole(_merged(source, os.path.expanduser(model) if model else record["settings"]["model"]), folder)
         if stops:  # the policy was trained without the base's top-k, penalties and so on
             generation.write_text(json.dumps({k: v for k, v in stops.items() if k.endswith("_token_id")}, indent=2))
         (folder / "README.md").write_text(_card(record, source.resolve().parent), "utf-8")
@@ -45,40 +46,33 @@ def export(run_dir: str | Path, out_dir: str | Path) -> Path:
     return out
 
 
-def base_marks(model: Any, *roundings: Any) -> dict[str, int]:
-    """A checksum of the start of each matrix that has an adapter, which tells one base model from another."""
-    return {
-        name: zlib.crc32(reduce(type(weight.data).to, roundings, weight.data[0]).float().cpu().numpy().tobytes())
-        for name, weight in model.named_parameters()
-        if name.endswith(".base_layer.weight")
-    }
-
-
-def _merged(adapter: Path, base: str | None, marks: dict[str, int]) -> Any:
+def _merged(adapter: Path, base: str | None) -> Any:
     """In float32, since a trained change is often smaller than the gap between two bfloat16 weights."""
     import torch
-    from peft import PeftConfig, PeftModel
-    from transformers import AutoModelForCausalLM
+    from peft import PeftConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from ..engine.model.embeddings import fit_embeddings, require_embedded_tokens
+    from ..engine.model.loading import load_adapter
 
     base = base or PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path
     if not base:
-        raise UserError(f"{adapter} was trained on a model made in Python. Merge them with peft's `merge_and_unload`.")
+        raise UserError(f"{adapter} was trained on a model made in Python. Save that, and name it with `--model`.")
     try:
         model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     except (OSError, ValueError) as error:
-        raise UserError(f"The run's base model `{base}` is needed, and does not load: {error}") from None
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    adapted = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-    # As the run may have held it.
-    roundings = [(), (torch.bfloat16,), (torch.float16,), (torch.float16, torch.bfloat16)]
-    stored = {mark for dtypes in roundings for mark in base_marks(adapted, *dtypes).values()}
-    if not stored.issuperset(marks.values()):
         raise UserError(
-            f"{adapter} was trained on other weights than `{base}` holds: they were changed in Python, or since. "
-            "Load the adapter onto those weights, and merge them with peft's `merge_and_unload`."
-        )
+            f"The run's base model `{base}` is needed, and does not load. If it has moved, name it with `--model`.\n"
+            f"{error!s:.300}"
+        ) from None
+    fit_embeddings(model, str(adapter))  # now, since it may replace these two
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tied, adapted = head.weight is embedding.weight, load_adapter(model, str(adapter), torch_device="cpu")
+    if provenance := checkpoints.read_provenance(adapter):
+        require_base(adapted, provenance, adapter)
+    require_embedded_tokens(model, AutoTokenizer.from_pretrained(adapter))
     wrapped = model.get_input_embeddings() is not embedding or model.get_output_embeddings() is not head
-    if wrapped and head.weight is embedding.weight:  # merging into one would change the other
+    if wrapped and tied:  # merging into one would change the other
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return adapted.merge_and_unload()

@@ -59,16 +59,11 @@ def check_contents(folder: Path, resumes: bool) -> None:
         raise UserError(f"{folder} holds a finished run and no checkpoint to go on from. Use another `output_dir`.")
 
 
-def check_held_out(model: Path, settings: Settings) -> None:
-    """Refuses to split an evaluation set off the data that a run's model was trained on, otherwise than it did."""
-    if settings.eval_size and not checkpoints.damage(model, only=checkpoints.RECORD):
-        was, now = checkpoints.read_record(model)["settings"], resolved(settings, model)
-        same_data = all(was[name] == now[name] for name in ("dataset", "dataset_config", "dataset_split"))
-        if same_data and was["eval_size"] != settings.eval_size:
-            raise UserError(
-                f"{model} was trained with `eval_size: {was['eval_size'] or 'null'}`, so this split could pass "
-                "trained rows off as held out. Use that value, or an `eval_dataset`."
-            )
+def started_from(model: Path, settings: Settings) -> bool:
+    """Whether `model` is a checkpoint or final/ of a run whose base had the name that `settings` gives."""
+    if checkpoints.damage(model, only=checkpoints.RECORD):
+        return False
+    return checkpoints.read_record(model)["settings"]["model"] == resolved(settings, model)["model"]
 
 
 def fresh_folder(parent: Path = Path("runs")) -> Path:

@@ -12,12 +12,13 @@ from ..config import Settings
 from ..errors import UserError
 from ..rollouts import Group, Metrics
 from . import changes, checkpoints, files, logs
-from .changes import Change, allowed_changes, rescaled_metrics, scale_starts
+from .changes import Change, allowed_changes, scale_starts
 from .checkpoints import Checkpoint, ModelWriter
 from .diagnosis import Finding, Watch
 from .display import Progress, show_messages
 from .folder import LOGS, check_contents, check_start, fresh_folder, resolved, write_config
 from .holding import HeldFolder
+from .provenance import Provenance
 from .report import write_report
 from .rewinding import rewind
 from .starting import Resume, find_start
@@ -64,7 +65,7 @@ class Run:
         """The checkpoint that was named, or else the newest whole one. Call it before `begin`."""
         return checkpoints.read(self._checkpoint) if self._checkpoint else None
 
-    def begin(self) -> None:
+    def begin(self, provenance: Provenance | None = None) -> None:
         """Records the settings, and cuts the folder back to the checkpoint that the run goes on from."""
         root, record = self._root, checkpoints.read_record(self._checkpoint) if self._checkpoint else None
         last = record["step"] if record else -1
@@ -75,7 +76,7 @@ class Run:
             self._start_trackers(last + 1)  # first, since a tracker can refuse to start
             rewind(root, self._start, last, self._damaged, self._values)
             if record:
-                self._note_changes(changed, rescaled_metrics(record["settings"], self._values))
+                self._note_changes(changed, record["settings"], provenance)
             self._held.hold_logs(*LOGS)
         self._watch = Watch(self._values, changes.read_changes(root))
         self._scale_starts = scale_starts(root, "eval_reward")
@@ -132,9 +133,7 @@ class Run:
 
     def finish(self, write_model: ModelWriter) -> Path:
         """Writes final/, and returns the run folder."""
-        last = self._root / f"checkpoint-{self._step}"
-        state = checkpoints.read_record(last)["state"] if last.is_dir() else {}
-        self._write_checkpoint("final", Checkpoint(self._step, {}, state), write_model)
+        self._write_checkpoint("final", Checkpoint(self._step, {}, {}), write_model)
         self._report()
         return self.folder
 
@@ -146,10 +145,13 @@ class Run:
         if self._settings.report_to:
             self._track = self._trackers.enter_context(tracking(self._root, self._values, first_step))
 
-    def _note_changes(self, settings: dict[str, list[Any]], rescaled: list[str]) -> None:
+    def _note_changes(self, settings: dict[str, list[Any]], was: dict[str, Any], now: Provenance | None) -> None:
+        rescaled = changes.rescaled_metrics(was, self._values)
+        if now and (saved := checkpoints.read_provenance(self._root / f"checkpoint-{self._step}")):
+            rescaled |= changes.edited_metrics(saved, now)
         for name, values in settings.items():
             logger.warning(f"{changes.describe(name, *values)}.")
-        starts = dict.fromkeys(rescaled, self._step + 1)
+        starts = dict.fromkeys(sorted(rescaled, reverse=True), self._step + 1)
         if "eval_reward" in starts and not self.has_evaluation(self._step):  # one that was cut short is made up for
             starts["eval_reward"] = self._step
         for metric, step in starts.items():

@@ -49,5 +49,5 @@ def _require_checkpoint(path: Path) -> None:
         raise UserError(f"There is no checkpoint at {path} to resume from. {hint}")
     if fault := checkpoints.damage(path):
         raise UserError(f"{path} is damaged: {fault}. Resume from another checkpoint.")
-    if not (path / checkpoints.TENSORS).exists():
+    if not any(path.glob(checkpoints.SHARDS)):
         raise UserError(f"{path} holds a model without its optimizer state. Resume from a checkpoint-N folder.")

@@ -11,8 +11,10 @@ from typing import Any
 from ..rollouts import Group, Metrics
 from ..runs import Checkpoint, Resume, Run
 from .failures import explaining_memory
+from .lineage import Lineage
 from .metrics import Evaluation
 from .processes import World
+from .rehearsal import rehearse_save
 from .signals import StopSignals
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,9 @@ class Loop(ABC):
 
     world: World
     config: Any
+    model: Any
+    tokenizer: Any
+    lineage: Lineage[Any]
     steps: int  # done so far
 
     @abstractmethod
@@ -70,14 +75,14 @@ class Loop(ABC):
         with signals, explaining_memory(), ExitStack() as stack:
             folder = on_main(lambda: stack.enter_context(run).folder)
             if checkpoint := on_main(run.restore):
-                self._restore(checkpoint)  # it may refuse, so nothing has been written yet
-            on_main(run.begin)
+                self.world.each(lambda: self._restore(checkpoint))  # it may refuse, so nothing has been written yet
+            on_main(lambda: self._begin(run))
             self.config, self._saved = config.replace(output_dir=folder), self.steps if checkpoint else 0
             if not checkpoint:
                 before = self._evaluate_into(run)
             elif self._evaluation_is_due() and not on_main(lambda: run.has_evaluation(self.steps)):
                 after = self._evaluate_into(run)
-            del checkpoint  # a second copy of the weights and their moments
+            checkpoint = None  # a second copy of the weights and their moments
             ending = False
             while self.steps < config.max_steps and not ending:
                 with self._rescuing(run):
@@ -95,6 +100,13 @@ class Loop(ABC):
             folder = on_main(lambda: run.finish(self.save_model))
             self.config = self.config.replace(output_dir=folder)
         return Result(folder, self.steps, before, after)
+
+    def _begin(self, run: Run) -> None:
+        self.lineage.require_held_out()
+        self.lineage.measure_base()
+        if self.steps < self.config.max_steps:
+            rehearse_save(self.model, self.tokenizer, self.config, run.folder)
+        run.begin(self.lineage.provenance())
 
     def _log(self, run: Run, step: Step) -> None:
         self.world.on_main(lambda: run.log(self.steps, step.metrics, step.groups, step.advantages))

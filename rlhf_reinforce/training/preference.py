@@ -3,7 +3,8 @@
 import math
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +16,20 @@ from transformers import AutoModelForSequenceClassification
 
 from ..config import RewardConfig
 from ..data import load_tokenizer
+from ..data.clock import Clock
 from ..data.exchanges import Exchanges
+from ..data.history import PromptHistory
 from ..data.order import row_at
 from ..data.pairs import Pair, encode_pairs, prompt_column, read_pairs
 from ..engine.classifier import Ids
-from ..engine.model.loading import load_model, make_trainable, model_config, require_live_adapter
+from ..engine.model.loading import as_loaded, load_model, make_trainable, model_config, require_live_adapter
 from ..engine.startup import start_classifier
 from ..errors import UserError
 from ..rollouts import Metrics
 from ..runs import Checkpoint, Resume
+from .ancestry import Data, Source
 from .failures import explaining_memory
+from .lineage import Lineage
 from .loop import Loop, Step
 from .metrics import Evaluation, Stopwatch, wilson
 from .optimizer import Optimizer, schedule
@@ -55,10 +60,18 @@ class RewardTrainer(Loop):
         self.steps = self.position = 0  # done so far, and place in the data
         self._midway = False
         with explaining_memory():
-            self.world.each(lambda: self._set_up(model, dataset, tokenizer, eval_dataset))
+            now = self.world.on_main(datetime.now)
+            self.world.each(lambda: self._set_up(model, dataset, tokenizer, eval_dataset, now))
             self.optimizer = Optimizer(self.classifier.weights, self.config, self.config.learning_rate)
-        if self.world.size > 1:
-            self.world.agree({"dataset": self._fingerprint}, self.classifier.weights.values())
+        self.lineage.agree(self.world, {}, self.classifier.weights)
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return self.lineage.data.train
+
+    @property
+    def eval_pairs(self) -> list[Pair]:
+        return self.lineage.data.evaluation or []
 
     def step(self) -> Metrics:
         """One update, which is the same for any number of processes. It writes nothing."""
@@ -96,6 +109,7 @@ class RewardTrainer(Loop):
 
     def evaluate(self) -> Metrics:
         """Scores the held-out pairs or, if there are none, the training pairs. It changes nothing."""
+        self.lineage.require_held_out()
         pairs = self.eval_pairs or self.pairs
 
         def score() -> list[float]:
@@ -114,23 +128,20 @@ class RewardTrainer(Loop):
         return [self.pairs[row_at(place, len(self.pairs), self.config.seed)] for place in places]
 
     def save_model(self, folder: str | Path) -> None:
-        """Writes a whole model, for `AutoModelForSequenceClassification`, and its tokenizer."""
+        """Writes a whole model, for `AutoModelForSequenceClassification`, with its tokenizer and provenance."""
         self.classifier.merged().save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+        self.lineage.provenance().write(Path(folder))
 
-    def _set_up(self, model: Any, dataset: Any, tokenizer: Any, eval_dataset: Any) -> None:
+    def _set_up(self, model: Any, dataset: Any, tokenizer: Any, eval_dataset: Any, now: datetime) -> None:
         """Whatever can be refused is checked before the model loads."""
         config = self.config.naming(model=model, dataset=dataset, eval_dataset=eval_dataset)
-        rows, eval_rows = read_pairs(config, dataset, eval_dataset)
         self.tokenizer = tokenizer = load_tokenizer(config, tokenizer)
-        source, as_chat = model if isinstance(model, torch.nn.Module) else config.model, config.use_chat_template
-        if as_chat is None and tokenizer.chat_template and prompt_column(rows, config) not in ("prompt", None):
-            as_chat = True  # as a policy would send these prompts
-        exchanges = Exchanges(tokenizer, model_config(source), config.max_length, as_chat)
-        self.pairs = encode_pairs(rows, config, exchanges)
-        self.eval_pairs = encode_pairs(eval_rows, config, exchanges) if eval_rows else []
+        source = model if isinstance(model, torch.nn.Module) else config.model
+        reader = partial(_read_pairs, tokenizer, model_config(source))
+        self.lineage = Lineage(Source("reward", config, dataset, eval_dataset, reader), source, now)
         steps = math.ceil(config.num_train_epochs * len(self.pairs) / config.pairs_per_step)
-        self.config = config = config.replace(max_steps=config.max_steps or steps)
+        config = config.replace(max_steps=config.max_steps or steps)
 
         one_output: dict[str, Any] = {"num_labels": 1, "problem_type": None, "ignore_mismatched_sizes": True}
         with torch.random.fork_rng(devices=[]):
@@ -141,10 +152,13 @@ class RewardTrainer(Loop):
         if base.config.num_labels != 1 or base.can_generate():
             raise UserError("Load the model with `AutoModelForSequenceClassification` and `num_labels=1`, or name it.")
         # Saved with the model, so that whoever loads it pads and cuts as training did.
-        tokenizer.model_max_length, text = exchanges.max_length, base.config.get_text_config()
+        tokenizer.model_max_length = Exchanges(tokenizer, base.config, config.max_length, None).max_length
+        text = base.config.get_text_config()
         known = (getattr(text, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id)
         text.pad_token_id = tokenizer.pad_token_id = next((i for i in known if i in range(len(tokenizer))), None)
         self.model = make_trainable(base, config, task="SEQ_CLS")
+        self.config = as_loaded(config, self.model, is_new=self.model is not model)
+        self.lineage.attach(self.model, tokenizer, rewards={})
         self.classifier = start_classifier(
             self.model, dtype, True, config.gradient_checkpointing, config.micro_batch_tokens
         )
@@ -165,21 +179,33 @@ class RewardTrainer(Loop):
     def _is_midway(self) -> bool:
         return self._midway
 
-    @cached_property
-    def _fingerprint(self) -> int:
-        return zlib.crc32(np.array([zlib.crc32(np.array(ids).data) for pair in self.pairs for ids in pair[:2]]).data)
-
     def _checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.steps, self.optimizer.state(), {"position": self.position, "data": self._fingerprint})
+        return Checkpoint(self.steps, self.optimizer.state() | self.lineage.tensors(), {"position": self.position})
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.state["data"] != self._fingerprint:
-            raise UserError(
-                f"The training pairs have changed since {checkpoint.folder} was saved. Restore the data, "
-                "`group_column` and `max_length`, or start a new run with that folder as `model`."
-            )
+        self.lineage.resume(checkpoint, self.classifier.weights, "weight/")
         self.optimizer.load(checkpoint.tensors)
         self.steps, self.position = checkpoint.step, checkpoint.state["position"]
+
+
+def _read_pairs(
+    tokenizer: Any, model: Any, source: Source[list[Pair]], history: PromptHistory, clock: Clock
+) -> Data[list[Pair]]:
+    config = source.settings
+    assert isinstance(config, RewardConfig)
+    rows, eval_rows = read_pairs(config, source.dataset, source.eval_dataset, history)
+    as_chat = config.use_chat_template
+    if as_chat is None and tokenizer.chat_template and prompt_column(rows, config) not in ("prompt", None):
+        as_chat = True  # as a policy would send these prompts
+    exchanges = Exchanges(tokenizer, model, config.max_length, as_chat, clock)
+    pairs = encode_pairs(rows, config, exchanges)
+    for row in range(len(rows)):  # a reward model is trained by the epoch
+        history.note_drawn(row)
+    return Data(pairs, encode_pairs(eval_rows, config, exchanges) if eval_rows else None, history, _fingerprint)
+
+
+def _fingerprint(pairs: list[Pair]) -> str:
+    return str(zlib.crc32(np.array([zlib.crc32(np.array(ids).data) for pair in pairs for ids in pair[:2]]).data))
 
 
 def _wins(margins: Any) -> list[float]:

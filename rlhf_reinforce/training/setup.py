@@ -1,7 +1,8 @@
 """Builds what a trainer works with. Whatever can be refused is checked before the model loads."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,12 @@ from torch.nn import Module
 from transformers import GenerationConfig
 
 from ..config import Config
-from ..data import Prompts, load_data, load_tokenizer, stop_ids
-from ..engine.model.loading import load_model, make_trainable, model_config
+from ..data import Prompts, Rows, load_data, load_tokenizer, stop_ids
+from ..data.clock import Clock
+from ..data.history import PromptHistory
+from ..engine.model.embeddings import require_embedded_tokens
+from ..engine.model.loading import as_loaded, load_model, make_trainable, model_config
+from ..engine.model.saving import require_saved
 from ..engine.policy import Policy
 from ..engine.sampling.interface import Sample
 from ..engine.startup import start_policy
@@ -18,82 +23,103 @@ from ..errors import UserError
 from ..rewards import RewardSet
 from ..rewards.model import RewardModel
 from ..runs.checkpoints import result
-from ..runs.folder import check_held_out
+from ..runs.provenance import Provenance
+from .ancestry import Data, Source
+from .lineage import Lineage
 from .processes import World
+
+
+@dataclass(frozen=True)
+class Given:
+    """A trainer's arguments. Those that are None come from the settings."""
+
+    model: Any
+    tokenizer: Any
+    dataset: Any
+    eval_dataset: Any
+    rewards: Any
+    eval_rewards: Any
+    provenance: Provenance | None
 
 
 @dataclass(frozen=True)
 class Parts:
     config: Config  # with what the arguments and the adapter decided
     tokenizer: Any
-    prompts: Prompts
-    eval_prompts: Prompts | None
+    lineage: Lineage[Prompts]
     rewards: RewardSet
     eval_rewards: RewardSet
     policy: Policy
     sample: Sample
     stop_ids: list[int]
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return self.prompts.fingerprint()
+    @property
+    def prompts(self) -> Prompts:
+        return self.lineage.data.train
+
+    @property
+    def eval_prompts(self) -> Prompts | None:
+        return self.lineage.data.evaluation
 
 
-def assemble_everywhere(config: Config, world: World, *given: Any) -> Parts:
+def assemble_everywhere(config: Config, world: World, given: Given) -> Parts:
     """A failure on one process ends all, and all start alike."""
-    parts = world.locally(lambda: assemble(config, world, *given))
-    if world.size > 1:
-        # Paths and memory can differ between machines.
-        own = {"model", "adapter", "dataset", "eval_dataset", "chat_template", "rewards", "eval_rewards", "output_dir"}
-        settings = parts.config.model_dump(exclude=own | {"micro_batch_tokens", "gradient_checkpointing"})
-        world.agree(settings | {"dataset": parts.fingerprint}, parts.policy.weights.values())
+    now = world.on_main(datetime.now)
+    parts = world.locally(lambda: assemble(config, world, given, now))
+    # Paths and memory can differ between machines.
+    own = {"model", "adapter", "dataset", "eval_dataset", "chat_template", "rewards", "eval_rewards", "output_dir"}
+    settings = parts.config.model_dump(exclude=own | {"micro_batch_tokens", "gradient_checkpointing"})
+    parts.lineage.agree(world, settings, parts.policy.weights)
     return parts
 
 
-def assemble(
-    config: Config,
-    world: World,
-    model: Any,
-    tokenizer: Any,
-    dataset: Any,
-    eval_dataset: Any,
-    rewards: Any,
-    eval_rewards: Any,
-) -> Parts:
-    config = config.naming(model=model, dataset=dataset, eval_dataset=eval_dataset)
+def assemble(config: Config, world: World, given: Given, now: datetime) -> Parts:
+    config = config.naming(model=given.model, dataset=given.dataset, eval_dataset=given.eval_dataset)
     if config.adapter and (folder := Path(config.adapter).expanduser()).is_dir():
-        config = config.replace(adapter=(folder := result(folder)))  # a run folder stands for its final/
-        check_held_out(folder, config)
-    if not (rewards := rewards or config.rewards):
+        config = config.replace(adapter=result(folder))  # a run folder stands for its final/
+    if not (rewards := given.rewards or config.rewards):
         raise UserError("There is nothing to learn from. Set `rewards`, for instance to `math`.")
 
-    rows, eval_rows = load_data(config, dataset, eval_dataset)
-    tokenizer = load_tokenizer(config, tokenizer)
+    tokenizer = load_tokenizer(config, given.tokenizer)
+    source = given.model if isinstance(given.model, Module) else config.model
+    reader = partial(_read_prompts, tokenizer, _context(model_config(source).get_text_config()))
+    data = Source("policy", config, given.dataset, given.eval_dataset, reader)
+    lineage = Lineage(data, source, now, given.provenance)
     rewards, eval_rewards = (
-        specs and RewardSet(specs, tokenizer, partial(RewardModel, device=world.device))
-        for specs in (rewards, eval_rewards or config.eval_rewards)
+        specs and RewardSet(specs, tokenizer, partial(RewardModel, device=world.device, clock=lineage.clock))
+        for specs in (rewards, given.eval_rewards or config.eval_rewards)
     )
     config = config.replace(rewards=rewards.specs, eval_rewards=eval_rewards.specs if eval_rewards else [])
     eval_rewards = eval_rewards or rewards
-    rewards.check(rows)
-    source = model if isinstance(model, Module) else config.model
-    context = _context(model_config(source).get_text_config())
-    prompts = Prompts(rows, tokenizer, config, _prompt_limit(config, context, "max_completion_length"))
-    eval_prompts = None
-    if eval_rows is not None:
-        eval_rewards.check(eval_rows)
-        eval_prompts = Prompts(
-            eval_rows, tokenizer, config, _prompt_limit(config, context, "eval_max_completion_length")
-        )
+    rewards.check(lineage.data.train.rows)
+    if lineage.data.evaluation:
+        eval_rewards.check(lineage.data.evaluation.rows)
     stops = stop_ids(config, tokenizer)
 
     base, dtype = load_model(source, config, world.device)
     model = make_trainable(base, config, config.adapter)
+    lineage.attach(model, tokenizer, {"reward": rewards.checksum, "eval_reward": eval_rewards.checksum})
+    require_embedded_tokens(model, tokenizer)
+    require_saved(model)
     policy, sample = start_policy(model, dtype, config.gradient_checkpointing, config.micro_batch_tokens)
     stops = list(dict.fromkeys(stops + _declared_stops(policy.base.generation_config, config.adapter)))
-    return Parts(
-        _as_loaded(config, model), tokenizer, prompts, eval_prompts, rewards, eval_rewards, policy, sample, stops
-    )
+    config = as_loaded(config, model, is_new=not config.adapter and model is not given.model)
+    return Parts(config, tokenizer, lineage, rewards, eval_rewards, policy, sample, stops)
+
+
+def _read_prompts(
+    tokenizer: Any, context: int | None, source: Source[Prompts], history: PromptHistory, clock: Clock
+) -> Data[Prompts]:
+    config = source.settings
+    assert isinstance(config, Config)
+
+    def prompts(rows: Rows, length_setting: str) -> Prompts:
+        return Prompts(rows, tokenizer, config, _prompt_limit(config, context, length_setting), clock, history)
+
+    rows, eval_rows = load_data(config, source.dataset, source.eval_dataset, history)
+    train = prompts(rows, "max_completion_length")
+    evaluation = prompts(eval_rows, "eval_max_completion_length") if eval_rows else None
+    return Data(train, evaluation, history, Prompts.fingerprint)
 
 
 def _context(text: Any) -> int | None:
@@ -118,13 +144,3 @@ def _declared_stops(generation: GenerationConfig, adapter: str | None) -> list[i
     if adapter and Path(adapter, "generation_config.json").is_file():
         declared.append(GenerationConfig.from_pretrained(adapter).eos_token_id)
     return [token for ids in declared for token in ([ids] if isinstance(ids, int) else ids or [])]
-
-
-def _as_loaded(config: Config, model: Any) -> Config:
-    """An existing adapter's own shape wins."""
-    lora: Any = model.active_peft_config if config.lora_r else None
-    if not hasattr(lora, "lora_alpha"):
-        return config
-    targets = lora.target_modules if isinstance(lora.target_modules, str) else sorted(lora.target_modules)
-    own = {"lora_target_modules": targets} if config.adapter else {}
-    return config.replace(lora_r=lora.r, lora_alpha=lora.lora_alpha, **own)

@@ -166,13 +166,11 @@ def test_eval_needs_no_training_data_and_says_when_it_has_nothing_else(recipe, r
     assert "training data" not in printed and len(row(printed, "pass@2") + row(printed, "share cut off")) == 2
 
 
-def test_eval_never_passes_trained_rows_off_as_held_out(model_dir, run, capsys):
+def test_eval_never_passes_trained_rows_off_as_held_out(model_dir, run, caplog):
     recipe = write_recipe("task", model_dir, eval_size=3, max_steps=1)
     run("train", recipe, "--seed", 1, "--output_dir", "run")
-    for command in "eval", "train":
-        with pytest.raises(SystemExit):
-            run(command, recipe, "--adapter", "run", "--eval_size", 6)
-        assert "trained with `eval_size: 3`" in capsys.readouterr().err
+    assert "reward" in run("eval", recipe, "--adapter", "run", "--eval_size", 8)
+    assert "Only 6 rows are held out, not 8" in caplog.text
     logged = [line["eval_reward"] for line in lines("run") if "eval_reward" in line]
     assert row(run("eval", "run/config.yaml", "--adapter", "run"), "reward") == pytest.approx(logged, abs=1e-3)
     assert row(run("eval", recipe, "--adapter", "run"), "reward") == pytest.approx(logged, abs=1e-3)

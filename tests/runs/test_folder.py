@@ -151,7 +151,7 @@ def test_a_leftover_copy_of_a_damaged_checkpoint_does_not_outlive_the_cut_logs()
     assert saved() == [2, 3]
 
 
-@pytest.mark.parametrize(("manifest", "message"), [("", "Every checkpoint"), ('{"format": 2}', "format 2.*Upgrade")])
+@pytest.mark.parametrize(("manifest", "message"), [("", "Every checkpoint"), ('{"format": 3}', "format 3.*Upgrade")])
 def test_nothing_is_destroyed_when_no_checkpoint_can_be_read(manifest, message):
     train(5, saves=[2, 4])
     for path in Path("run").glob("*/manifest.json"):
@@ -164,7 +164,7 @@ def test_nothing_is_destroyed_when_no_checkpoint_can_be_read(manifest, message):
 
 @pytest.mark.parametrize(
     "change",
-    [{"model": "x"}, {"lora_r": 4}, {"optimizer": "sgd"}, {"seed": 1}, {"baseline": "value"}, {"dataset": "x"}]
+    [{"adapter": "x"}, {"lora_r": 4}, {"optimizer": "sgd"}, {"seed": 1}, {"baseline": "value"}, {"dataset": "x"}]
     + [{"max_steps": 1}],
 )
 def test_a_change_that_would_corrupt_the_run_is_refused(change):

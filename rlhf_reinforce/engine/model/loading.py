@@ -4,20 +4,23 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from ...config import Settings
 from ...errors import UserError, refuse_if_gated
+from .embeddings import fit_embeddings
 from .precision import is_plain, main_dtype, pick_dtype, widen
 
 logger = logging.getLogger(__name__)
+
+S = TypeVar("S", bound=Settings)
 
 
 def load_model(
@@ -91,7 +94,7 @@ def make_trainable(model: Any, settings: Settings, adapter: str | None = None, t
     else:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed)
-            model = _load_adapter(model, adapter) if adapter else _new_adapter(model, settings, task)
+            model = load_adapter(model, adapter, is_trainable=True) if adapter else _new_adapter(model, settings, task)
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise UserError("Prompt-learning adapters cannot be trained here. Use a LoRA adapter.")
     halved = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype != torch.float32]
@@ -100,6 +103,15 @@ def make_trainable(model: Any, settings: Settings, adapter: str | None = None, t
     if adapter and halved:  # peft rounded the adapter's biases and whole modules to the model's dtype
         model.load_adapter(adapter, model.active_adapter, is_trainable=True)
     return model.eval()
+
+
+def as_loaded(settings: S, model: Any, is_new: bool) -> S:
+    """The settings with the shape of the model's adapter. A new one's layers stay as the settings name them."""
+    lora: Any = model.active_peft_config if settings.lora_r else None
+    if is_new or not hasattr(lora, "lora_alpha"):
+        return settings
+    targets = lora.target_modules if isinstance(lora.target_modules, str) else sorted(lora.target_modules)
+    return settings.replace(lora_r=lora.r, lora_alpha=lora.lora_alpha, lora_target_modules=targets)
 
 
 def require_live_adapter(model: Any, trained: Mapping[str, torch.Tensor]) -> None:
@@ -118,13 +130,18 @@ def require_live_adapter(model: Any, trained: Mapping[str, torch.Tensor]) -> Non
         )
 
 
-def _load_adapter(model: Any, adapter: str) -> Any:
+def load_adapter(model: Any, adapter: str, **options: Any) -> Any:
+    """With the embeddings that it brings, whatever their size."""
     try:
-        return PeftModel.from_pretrained(model, adapter, is_trainable=True)
-    except (OSError, ValueError, RuntimeError) as error:
+        fit_embeddings(model, adapter)
+        adapted = PeftModel.from_pretrained(model, adapter, **options)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         refuse_if_gated(error, adapter)
         cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
         raise UserError(f"Cannot load `adapter` {adapter!r} onto this model: {cause}") from None
+    if model.name_or_path:  # the base may have moved since the adapter was saved
+        adapted.active_peft_config.base_model_name_or_path = model.name_or_path
+    return adapted
 
 
 def _new_adapter(model: Any, settings: Settings, task: str) -> Any:
@@ -155,12 +172,3 @@ def _unadaptable(model: Any) -> Iterator[str]:
                 plain = False
             if not plain:
                 yield name
-
-
-def save_model(model: Any, tokenizer: Any, stop_ids: list[int], folder: Path) -> None:
-    """The generation config holds the stop ids alone, since training used no other setting of the model's."""
-    # The embeddings never change size here, and peft would ask the hub whether they did.
-    model.save_pretrained(folder, **({"save_embedding_layers": False} if isinstance(model, PeftModel) else {}))
-    tokenizer.save_pretrained(folder)
-    ends = {"eos_token_id": stop_ids or None, "pad_token_id": tokenizer.pad_token_id}
-    GenerationConfig(bos_token_id=tokenizer.bos_token_id, **ends).save_pretrained(folder)
