@@ -14,7 +14,9 @@ RUN_HEADER = "# The settings of an rlhf-reinforce run.\n"  # opens a run's confi
 _PACKAGE = Path(__file__).parent
 BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, checkout
 _PATH_FIELDS = ("model", "adapter", "dataset", "eval_dataset", "chat_template")
-_FILE_NAME = re.compile(r"\.\.?/[^{]*|[^{]*\.(jsonl?|ndjson|[ct]sv|parquet|jinja)", re.IGNORECASE)
+_FILE_NAME = re.compile(
+    r"\.\.?/[^{]*|[^{]*(\*[^{]*|\.(jsonl?|ndjson|[ct]sv|parquet|xlsx?|ods|gz|bz2|xz|jinja))", re.IGNORECASE
+)
 _REWARD_FIELDS = ("rewards", "eval_rewards")
 
 

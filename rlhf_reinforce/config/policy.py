@@ -16,8 +16,9 @@ class Config(Settings):
 
     adapter: Location = setting(None, "PEFT folder to go on training; its own LoRA shape wins.")
 
-    prompt_column: str | None = setting(None, "Column of prompts; by default `prompt`, `question` or `problem`.")
-    answer_column: str | None = setting(None, "Column that rewards receive as `answer`.")
+    answer_column: str | None = setting(None, "Column, or dotted field, that rewards receive as `answer`.")
+    decimal_comma: bool | None = setting(None, "Whether the gold answer `1,250` is 1.25, as in much of Europe.")
+    tools_column: str | None = setting("tools", "Column of tools that the chat template shows; null shows none.")
     system_prompt: str | None = setting(None, "System message for prompts that have none.")
     max_prompt_length: int | None = setting(
         None, "Prompts with more tokens are dropped; by default, those that leave the completion no room.", ge=1

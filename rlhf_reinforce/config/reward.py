@@ -9,7 +9,6 @@ from .settings import Settings, setting
 class RewardConfig(Settings):
     """For `train-reward`."""
 
-    prompt_column: str | None = setting(None, "Column of prompts; by default `prompt`, `question`, `problem` or none.")
     group_column: str | None = setting(None, "`eval_size` keeps pairs that agree in this column on one side.")
     use_chat_template: bool | None = setting(None, "Force text pairs through the chat template, or past it.")
     max_length: int | None = setting(None, "Tokens of a prompt and reply; by default all that the model holds.", ge=1)

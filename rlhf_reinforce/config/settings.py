@@ -33,12 +33,15 @@ class Settings(BaseModel):
     lora_alpha: float = setting(32, "LoRA updates are scaled by `lora_alpha / lora_r`.", gt=0)
     lora_target_modules: Layers = setting("all-linear", "Layers that get an adapter: names, or a pattern.")
 
-    dataset: Location = setting(None, "File, saved `datasets` folder, hub name, or `word_problems` (built in).")
+    dataset: Location = setting(None, "File, folder, pattern with `*`, hub name, or `word_problems` (built in).")
     dataset_config: str | None = setting(None, "Configuration of a hub data set, such as `main`.")
     dataset_split: str | None = setting(None, "Split to train on; `train` by default.")
     eval_dataset: Location = setting(None, "Evaluation data, in any form that `dataset` takes.")
     eval_split: str | None = setting(None, "Split to evaluate on: of `eval_dataset` if set, else of `dataset`.")
     eval_size: int | float | None = setting(None, "Rows (or, below 1, the share) to split off for evaluation.", gt=0)
+    shuffle_dataset: bool = setting(True, "Shuffle the rows anew in each epoch; false keeps their given order.")
+    prompt_column: str | None = setting(None, "Column, or dotted field, of prompts; by default found by its name.")
+    prompt_template: str | None = setting(None, "Jinja text that builds a prompt from columns, such as `{{ task }}`.")
     chat_template: Location = setting(None, "Jinja chat template, or a file that holds one, to replace the model's.")
 
     max_steps: int = setting(100, "Steps to train for.", ge=1)
@@ -81,6 +84,8 @@ class Settings(BaseModel):
             yield "`weight_decay` needs `optimizer: adamw`."
         if self.eval_size and (self.eval_dataset or self.eval_split):
             yield "`eval_size` splits an evaluation set off, but `eval_dataset` or `eval_split` names one. Keep one."
+        if self.prompt_column and self.prompt_template:
+            yield "`prompt_template` names its own columns, so `prompt_column` has no effect. Remove one of them."
         if self.warmup_steps > self.max_steps:
             yield f"`warmup_steps` ({self.warmup_steps}) is more than `max_steps` ({self.max_steps})."
 

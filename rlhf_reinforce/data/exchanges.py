@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..rollouts import Message
+from .chats import ChatEncoder
 from .clock import Clock
 from .messages import content_text
 
@@ -34,7 +35,8 @@ class Exchanges:
         if max_length and 0 < positions < max_length:
             raise UserError(f"`max_length` is {max_length}, but the reward model holds only {positions} tokens.")
         self.max_length: int = max_length or min(n for n in (positions, tokenizer.model_max_length) if n > 0)
-        self.tokenizer, self.text_is_chat, self.clock = tokenizer, text_is_chat, clock or Clock()
+        self.tokenizer, self.text_is_chat = tokenizer, text_is_chat
+        self.chats = ChatEncoder(tokenizer, clock or Clock())
         self.cut_replies = 0
         self._tell_of_text = text_is_chat is None and bool(tokenizer.chat_template)
 
@@ -73,13 +75,12 @@ class Exchanges:
         tokenizer = self.tokenizer
         if chat and tokenizer.chat_template:
             try:
-                text = tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=self.clock.strftime_now)
-                special = False  # it writes its own
+                text = self.chats.render(turns)
             except Exception as error:  # a template is a program, and can fail in any way
                 raise UserError(f"The reward model's chat template refuses a chat: {error!s:.300}") from None
-        else:
-            text = ("\n\n" if chat else "").join(turn["content"] for turn in turns)
-            special = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+            return self.chats.encode(text)
+        text = ("\n\n" if chat else "").join(turn["content"] for turn in turns)
+        special = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
         return tokenizer.encode(text, add_special_tokens=special, verbose=False)
 
 

@@ -1,7 +1,10 @@
-"""JSON Lines, JSON and Parquet files."""
+"""JSON Lines, JSON and Parquet files, and the lines of any text file."""
 
+import bz2
+import gzip
+import lzma
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -12,13 +15,25 @@ from pydantic_core import from_json
 from ..errors import UserError
 from .rows import Rows
 
+_COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def format_of(path: Path) -> str:
+    """`.csv` for `train.CSV` and for `train.csv.gz`."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def opened(path: Path, mode: str = "rb", **options: Any) -> Any:
+    return _COMPRESSED.get(path.suffix.lower(), open)(path, mode, **options)
+
 
 def text_lines(path: Path) -> Iterator[str]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with opened(path, "rt", encoding="utf-8-sig") as file:
             yield from file
     except UnicodeDecodeError:
-        line = path.read_text(encoding="utf-8", errors="replace").partition("\ufffd")[0].count("\n") + 1
+        with opened(path, "rt", encoding="utf-8", errors="replace") as file:
+            line = next(number for number, text in enumerate(file, 1) if "\ufffd" in text)
         raise UserError(f"{path} line {line} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
@@ -59,7 +74,8 @@ def read_parquet(path: Path) -> Rows:
     from pyarrow.parquet import ParquetFile
 
     try:
-        table = ParquetFile(path).read()
+        with opened(path) as file:
+            table = ParquetFile(file).read()
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
     return Rows.from_columns(str(path), zip(table.column_names, map(_ArrowColumn, table.columns), strict=True))

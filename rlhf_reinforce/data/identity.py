@@ -1,6 +1,7 @@
 """The fingerprint by which a resume tells whether its data has changed. Stored runs depend on its exact value."""
 
 import hashlib
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,7 +12,11 @@ _SAMPLED_ROWS = 256
 
 
 def fingerprint(rows: Rows, prompt_column: str) -> str:
-    """Covers every prompt and answer, and the other columns of some rows spread evenly over the data."""
+    """Covers every prompt and answer, and the other columns of some rows spread evenly over the data.
+
+    Inferred columns do not count as such, so that reading a further layout changes no stored fingerprint.
+    """
+    rows = replace(rows, store={name: values for name, values in rows.store.items() if name not in rows.inferred})
     digest = hashlib.sha256()
     sample = [_ordered(rows[i]) for i in range(0, len(rows), len(rows) // _SAMPLED_ROWS + 1)]
     for values in [sample, *(rows.column(name) for name in (prompt_column, "answer") if name in rows.store)]:

@@ -1,18 +1,81 @@
 """What a prompt may be: text, or a list of messages."""
 
+import re
 from typing import Any
 
 from ..errors import UserError
 from ..rollouts import Message
+from .rows import structured
 
 _FORM = 'A prompt is text, or a list of messages such as [{"role": "user", "content": "..."}].'
+_OPENS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+# ShareGPT's speakers, by role.
+_SPEAKERS = {
+    "system": ["system"],
+    "user": ["human", "user"],
+    "assistant": ["gpt", "chatgpt", "bing", "bard", "model", "assistant", "function_call"],
+    "tool": ["observation", "tool"],
+}
+_ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+
+
+def standard_form(value: Any) -> Any:
+    """A chat as messages with `role` and `content`, also if it came as text or in ShareGPT's words. The rest stays."""
+    if isinstance(value, str):
+        chat = structured(value)
+        if not (isinstance(chat, list) and all(map(_is_message, chat))):
+            if chat is value and _OPENS_A_CHAT.match(value):
+                raise UserError("starts like a list of messages, but is not valid JSON. Correct it.")
+            return value
+        value = chat
+    elif hasattr(value, "tolist"):  # pandas holds a list as an array
+        value = value.tolist()
+    if _is_message(value):  # as ShareGPT gives the two sides of a pair
+        value = [value]
+    if isinstance(value, list):
+        return [_from_sharegpt(each) if isinstance(each, dict) and "from" in each else each for each in value]
+    return value
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return ("role" in value and ("content" in value or "tool_calls" in value)) or str(value.get("from")) in _ROLES
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> Message:
+    if turn.get("role"):
+        return turn
+    if (speaker := str(turn["from"])) not in _ROLES:
+        raise UserError(f"has a turn from {speaker!r:.40}, but the speakers are {', '.join(_ROLES)}.")
+    if speaker == "function_call":
+        calls = structured(turn.get("value"))
+        tool_calls = [
+            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
+        ]
+        return {"role": "assistant", "content": "", "tool_calls": tool_calls}
+    return {"role": _ROLES[speaker], "content": turn.get("value")}
+
+
+def tool_schemas(cell: Any) -> list[dict[str, Any]] | None:
+    """A row's tools, if they are JSON schemas. Anything else, such as a list of names, is only for rewards."""
+    tools = structured(cell.tolist() if hasattr(cell, "tolist") else cell)
+    tools = [tools] if isinstance(tools, dict) else tools
+    is_schemas = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
+    return _without_filler(tools) if is_schemas else None
+
+
+def _without_filler(value: Any) -> Any:
+    """Arrow gives each tool the parameters of all the others, as None."""
+    if isinstance(value, dict):
+        return {key: _without_filler(item) for key, item in value.items() if item is not None or key == "default"}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_without_filler(item) for item in value] if isinstance(value, list) else value
 
 
 def prompt_text(prompt: Any) -> str:
     """What a prompt says, system messages aside. Raises the end of a sentence about the prompt if it is malformed."""
     if isinstance(prompt, str):
-        if prompt.startswith(('[{"role"', "[{'role'", '[{"content"', "[{'content'")):
-            raise UserError("is a list of messages written as text. Save it as a list, in JSON Lines or Parquet.")
         text = prompt.strip()
     elif isinstance(prompt, list):
         contents = [content_text(message) for message in prompt]

@@ -4,6 +4,7 @@ import logging
 import re
 from array import array
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -11,10 +12,10 @@ from ..config import RewardConfig
 from ..errors import UserError
 from .exchanges import Content, Exchanges, as_chat
 from .history import PromptHistory
+from .layouts import find_layout, for_each, in_standard_form, read_prompts
 from .messages import content_text, prompt_text
 from .rows import Rows
-from .sources import PROMPT_COLUMNS
-from .splits import existing_column, read_splits
+from .splits import read_splits
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,12 @@ def read_pairs(
 ) -> tuple[Rows, Rows | None]:
     """Training and held-out rows. Under `eval_size`, pairs that share a prompt or a group stay together."""
     train, held_out = read_splits(config, dataset, eval_dataset)
+    train, held_out = _prepared(train, config), held_out and _prepared(held_out, config)
     prompts, history = _prompts(train, config), history or PromptHistory()
     if held_out is not None:
         return history.keep_apart(train, prompts, held_out, _prompts(held_out, config))
     grouped = config.eval_size and config.group_column
-    groups = train.column(existing_column(train, grouped, "group_column")) if grouped else []
+    groups = train.required(grouped, "group_column") if grouped else []
     return history.split_off(train, prompts, config.eval_size, _joined(prompts, groups))
 
 
@@ -66,24 +68,28 @@ def encode_pairs(rows: Rows, config: RewardConfig, exchanges: Exchanges) -> list
     return pairs
 
 
-def prompt_column(rows: Rows, config: RewardConfig) -> str | None:
-    if config.prompt_column:
-        return existing_column(rows, config.prompt_column, "prompt_column")
-    return next((name for name in PROMPT_COLUMNS if name in rows.store), None)
+def text_is_chat(rows: Rows, config: RewardConfig) -> bool:
+    """Whether a policy would send these prompts as a user's message."""
+    layout = find_layout(rows, config)
+    return layout is not None and (layout.column != "prompt" or bool(layout.template))
+
+
+def _prepared(rows: Rows, config: RewardConfig) -> Rows:
+    """With the prompt and both sides checked, as text or as messages."""
+    columns = {side: in_standard_form(rows, side, rows.column(side)) for side in _SIDES}
+    if layout := find_layout(rows, config):
+        columns[layout.column], _ = read_prompts(rows, layout, config)
+    for name, values in columns.items():
+        for_each(rows, name, _text, values)
+    return replace(rows, store={**rows.store, **columns})
 
 
 def _sides(rows: Rows, config: RewardConfig) -> list[list[tuple[Content, Content]]]:
     """For each row, the prompt and reply of the chosen side and of the rejected one."""
-    name = prompt_column(rows, config)
-    columns = {column: rows.column(column) for column in (*_SIDES, name) if column}
-    for column, values in columns.items():
-        for index, value in enumerate(values):
-            try:
-                _text(value)
-            except UserError as error:
-                raise UserError(f"{rows.where(index)}: `{column}` {error}") from None
-    prompts = columns[name] if name else [""] * len(rows)
-    return [[_side(prompt, columns[side][index]) for side in _SIDES] for index, prompt in enumerate(prompts)]
+    layout = find_layout(rows, config)
+    prompts = rows.column(layout.column) if layout else [""] * len(rows)
+    pairs = zip(prompts, *map(rows.column, _SIDES), strict=True)
+    return [[_side(prompt, reply) for reply in replies] for prompt, *replies in pairs]
 
 
 def _side(prompt: Content, reply: Content) -> tuple[Content, Content]:

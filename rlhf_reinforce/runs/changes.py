@@ -19,10 +19,11 @@ _FIXED = {
     "the saved baseline or critic belongs to it": ("baseline",),
     "it decides which prompts are trained on, and in which order": (
         *("seed", "dataset", "dataset_config", "dataset_split", "eval_size", "prompt_column", "max_prompt_length"),
+        *("prompt_template", "shuffle_dataset"),
     ),
 }
 # Besides the rewards, these decide what `reward` and `eval_reward` measure.
-_SCORING = ("answer_column", "missing_reward")
+_SCORING = ("answer_column", "decimal_comma", "missing_reward")
 _EVALUATING = ("max_eval_prompts", "eval_num_generations", "eval_temperature", "system_prompt")
 
 

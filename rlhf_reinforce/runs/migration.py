@@ -7,9 +7,12 @@ from .provenance import Provenance
 
 # What format 1 did, where a setting has been added since and its default does something else.
 _POLICY_SETTINGS = {"missing_reward": "zero"}
+# Added since as well. A resume may not change them, so the record needs their values.
+_SHARED_SETTINGS = {"shuffle_dataset": True, "prompt_template": None}
 
 
 def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    settings = _SHARED_SETTINGS | settings
     return settings if _trains_a_reward_model(settings) else _POLICY_SETTINGS | settings
 
 

@@ -20,7 +20,7 @@ from ..data.clock import Clock
 from ..data.exchanges import Exchanges
 from ..data.history import PromptHistory
 from ..data.order import row_at
-from ..data.pairs import Pair, encode_pairs, prompt_column, read_pairs
+from ..data.pairs import Pair, encode_pairs, read_pairs, text_is_chat
 from ..engine.classifier import Ids
 from ..engine.model.loading import as_loaded, load_model, make_trainable, model_config, require_live_adapter
 from ..engine.startup import start_classifier
@@ -123,9 +123,9 @@ class RewardTrainer(Loop):
         return {f"eval_{name}": value for name, value in (metrics | {"pairs": len(pairs)}).items()}
 
     def draw(self, position: int) -> list[Pair]:
-        """A step's pairs, from `position` on in an endless series of shuffled epochs."""
+        """A step's pairs, from `position` on in an endless series of epochs."""
         places = range(position, position + self.config.pairs_per_step)
-        return [self.pairs[row_at(place, len(self.pairs), self.config.seed)] for place in places]
+        return [self.pairs[row_at(place, len(self.pairs), self.config)] for place in places]
 
     def save_model(self, folder: str | Path) -> None:
         """Writes a whole model, for `AutoModelForSequenceClassification`, with its tokenizer and provenance."""
@@ -195,8 +195,8 @@ def _read_pairs(
     assert isinstance(config, RewardConfig)
     rows, eval_rows = read_pairs(config, source.dataset, source.eval_dataset, history)
     as_chat = config.use_chat_template
-    if as_chat is None and tokenizer.chat_template and prompt_column(rows, config) not in ("prompt", None):
-        as_chat = True  # as a policy would send these prompts
+    if as_chat is None and tokenizer.chat_template and text_is_chat(rows, config):
+        as_chat = True
     exchanges = Exchanges(tokenizer, model, config.max_length, as_chat, clock)
     pairs = encode_pairs(rows, config, exchanges)
     for row in range(len(rows)):  # a reward model is trained by the epoch

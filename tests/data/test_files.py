@@ -1,11 +1,15 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import subprocess
 import sys
 from pathlib import Path
 
 import datasets
+import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -72,6 +76,60 @@ def test_the_named_prompt_column_marks_the_header():
     assert (train[0]["task_text"], train[0]["answer"]) == ("what?", "1")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "task,kind\nadd,sum\nwhy?,question\nlast,problem\n",
+        "question,kind\nadd,sum\nproblem,prompt\nlast,sum\n",
+        "prompt\nadd\nproblem;question\nlast\n",
+        "task\nadd\nquestion\nlast\n",
+        'task,kind\nadd,"a table:\nquestion,answer\n1,2"\nwhy?,sum\nlast,sum\n',
+    ],
+)
+def test_a_row_that_looks_like_a_header_stays_a_row_and_so_do_those_above_it(text, caplog):
+    header, *body = csv.reader(io.StringIO(text))
+    assert list(read_rows(write("t.csv", text))) == [dict(zip(header, cells, strict=True)) for cells in body]
+    assert not caplog.text
+
+
+def test_a_title_that_could_be_the_header_is_named(caplog):
+    assert list(read_rows(write("t.csv", "Sums, week 3\n" + CSV))) == ROWS
+    assert "line 1 is taken for a title, and line 2 for the header" in caplog.text
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".gz", gzip), (".bz2", bz2), (".XZ", lzma)])
+def test_a_compressed_file_reads_like_the_file_in_it(suffix, library):
+    datasets.Dataset.from_list(ROWS).to_parquet("t.parquet")
+    for name in (write("t.csv", "\ufeff" + CSV), write("t.jsonl", LINES), "t.parquet"):
+        assert list(read_rows(write(name + suffix, library.compress(Path(name).read_bytes())))) == ROWS
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save("t.xlsx")  # with an empty first sheet
+    return "t.xlsx"
+
+
+def test_a_workbook_reads_like_the_csv_that_it_would_be_saved_as():
+    cells = [[], [None, "Sums"], [None, "Question", "Answer"], *([None, *row.values()] for row in ROWS), []]
+    rows = read_rows(workbook(Sums=cells + [[None, "q", value] for value in (7, 2.5, 0.1 + 0.2, 10**14, None)]))
+    assert list(rows[:2]) == ROWS
+    assert rows[2:].column("answer") == ["7", "2.5", "0.3", "100000000000000", ""]
+    assert rows.where(2) == "t.xlsx (Sums) line 7"
+
+
+def test_the_sheets_of_a_workbook_are_its_splits():
+    name = workbook(**{"Train": [["prompt"], ["a"]], "Week 2": [["prompt"], ["b"]]})
+    train, held_out = load_data(Config(dataset=name, eval_split="Week 2"))
+    assert (train.column("prompt"), held_out.column("prompt")) == (["a"], ["b"])
+    with pytest.raises(UserError, match="only one, two. Set `dataset_split`"):
+        read_rows(workbook(one=[["prompt"], ["a"]], two=[["prompt"], ["b"]]))
+
+
 def test_a_cell_may_be_very_long():
     assert read_rows(write("t.csv", "prompt\n" + "a" * 200_000)).column("prompt") == ["a" * 200_000]
 
@@ -116,7 +174,11 @@ def test_rows_know_their_line_after_selection():
         ("t.json", "[]", "no rows in t.json"),
         ("t.json", '["a", "b"]', "a row needs named columns"),
         ("t.parquet", "text", "not a readable Parquet file"),
-        ("t.xlsx", "PK", "Save it as one of"),
+        ("t.xlsx", "PK", "not a readable workbook"),
+        ("t.docx", "PK", "Save it as one of"),
+        ("t.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read t.jsonl.gz"),
+        ("t.csv.xz", CSV, "Cannot read t.csv.xz"),
+        ("t.csv.gz", gzip.compress(CSV.encode("cp1252")), "t.csv.gz line 2 is not UTF-8"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )

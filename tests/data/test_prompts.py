@@ -112,6 +112,10 @@ def test_each_epoch_is_a_new_shuffle_without_replacement():
     assert numbers(prompts(NUMBERED, BASE, seed=1).draw(0, 10)[0]) != first
 
 
+def test_without_shuffling_every_epoch_has_the_given_order_less_the_dropped_rows():
+    assert numbers(prompts(NUMBERED, BASE, 4, shuffle_dataset=False).draw(1, 8)[0]) == [1, 2, 5, 6, 7, 0, 1, 2]
+
+
 @given(st.lists(st.integers(0, 12), max_size=5))
 def test_drawing_in_pieces_from_fresh_objects_equals_one_draw(counts):
     pieces, position = [], 0

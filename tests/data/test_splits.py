@@ -59,11 +59,11 @@ def test_a_column_also_keeps_the_spelling_that_a_reward_may_name():
         ([], "is empty"),
         ([{"role": "user", "content": ""}], "is empty"),
         (12, "is 12"),
-        ({"role": "user", "content": "a"}, "is {"),
+        ({"text": "a"}, "is {"),
         (["a"], "has the message 'a'"),
-        ([{"from": "human", "value": "a"}], "has the message"),
+        ([{"from": "Ann", "value": "a"}], "has a turn from 'Ann'"),
         ([{"role": "user", "content": [{"type": "image"}]}], "has the message"),
-        ('[{"role": "user", "content": "a"}]', "is a list of messages written as text"),
+        ('[{"role": "user", "content": "a"}', "starts like a list of messages, but is not valid JSON"),
     ],
 )
 def test_a_bad_prompt_is_refused_with_its_row(prompt, message):

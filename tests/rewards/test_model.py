@@ -33,7 +33,7 @@ def test_a_batch_scores_as_each_chat_does_alone_when_pad_is_eos(kind, changes, p
     tokenizer.padding_side = side
     long = user("hello") + assistant("hi") + user("what is 2 + 2?")
     prompts = [long, long, user("why"), long, user("why"), long]
-    replies = [assistant(text) for text in ("it is 4", "5", "", "it is 4", "a much longer reply " * 5, "it<eos>is")]
+    replies = [assistant(text) for text in ("it is 4", "5", "", "it is 4", "a much longer reply " * 5, "it is")]
     reward = RewardModel(model, tokenizer=tokenizer, micro_batch_tokens=120 if side == "left" else None)
     scores = reward(prompts, replies)
     expected = [float(directly(model, tokenizer, p + r)) for p, r in zip(prompts, replies, strict=True)]

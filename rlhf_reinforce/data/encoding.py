@@ -1,0 +1,115 @@
+"""A row's prompt as the model sees it: plain text, or a chat with the system prompt and the row's tools."""
+
+import logging
+import re
+from functools import cached_property
+from typing import Any
+from weakref import WeakSet
+
+from ..config import Config
+from ..errors import UserError
+from ..rollouts import Message
+from .chats import ChatEncoder
+from .clock import Clock
+from .messages import content_text, tool_schemas
+from .rows import Row, clean_name
+
+log = logging.getLogger(__name__)
+
+_told_of_plain_text: WeakSet[Any] = WeakSet()  # by tokenizer, which training and evaluation share
+
+
+class SettingError(UserError):
+    """The fault lies in a setting, so the message needs no row."""
+
+
+class PromptEncoder:
+    """`column` is where the prompts come from, which decides whether text is a user's message."""
+
+    def __init__(self, tokenizer: Any, config: Config, column: str, clock: Clock) -> None:
+        self.tokenizer, self.config, self.clock = tokenizer, config, clock
+        self._text_is_chat = config.use_chat_template
+        if self._text_is_chat is None:
+            is_raw = column == "prompt" and not (config.system_prompt or config.prompt_template)
+            self._text_is_chat = bool(tokenizer.chat_template) and not is_raw
+        self._shown: set[str] = set()  # of "system" and "tools", what the template is known to write
+        for name in ("system_prompt", "prompt_template"):
+            if re.search("[\a\b\f\v]", getattr(config, name) or ""):
+                log.warning(rf'`{name}` holds a control character. In Python, write `\boxed` in a raw string: r"...".')
+
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.clock)
+
+    def tools(self, row: Row) -> list[dict[str, Any]] | None:
+        return tool_schemas(row.get(clean_name(self.config.tools_column))) if self.config.tools_column else None
+
+    def encode(self, prompt: str | list[Message], row: Row) -> tuple[list[int], str | list[Message]]:
+        """The ids, and the prompt as rewards receive it."""
+        system, tools = self.config.system_prompt, self.tools(row)
+        if isinstance(prompt, str) and not self._text_is_chat:
+            if tools:
+                raise UserError(
+                    "it has tools, but its prompt is plain text, which cannot show them. Set `use_chat_template: "
+                    "true`, or `tools_column: null` to leave them out."
+                )
+            text = f"{system}\n\n{prompt}" if system else prompt
+            return self._encode_text(text), text
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                "it is to be sent as a chat, but the model has no chat template. "
+                "Set `chat_template`, or give plain text without `use_chat_template`."
+            )
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        # Arrow gives each message the keys of all the others, as None, and templates test for keys.
+        messages = [{key: value for key, value in message.items() if value is not None} for message in given]
+        if system and all(message["role"] != "system" for message in messages):
+            messages.insert(0, {"role": "system", "content": system})
+        return self.chats.encode(self._checked_render(messages, tools, len(messages) > len(given))), messages
+
+    def _checked_render(self, messages: list[Message], tools: Any, has_system_prompt: bool) -> str:
+        """Where the template refuses or drops a part of the chat, a render without that part tells which it is."""
+        text = self._render(messages, tools)
+        refused = isinstance(text, Exception)
+        fault = f"refuses them ({text!s:.200})" if refused else "leaves them out"
+
+        def is_at_fault(part: str, *others: Any) -> bool:
+            if part in self._shown and not refused:
+                return False
+            self._shown.add(part)
+            without = self._render(*others)
+            return isinstance(without, str) if refused else without == text
+
+        if has_system_prompt and is_at_fault("system", messages[1:], tools):
+            raise SettingError(
+                f"`system_prompt` cannot reach this model: its chat template has no role for system messages, and "
+                f"{fault}. Remove `system_prompt`, and put its text before the question with `prompt_template`."
+            )
+        if tools and is_at_fault("tools", messages, None):
+            raise UserError(
+                f"it has tools, but the model's chat template {fault}. Set a `chat_template` that shows tools, or "
+                "`tools_column: null` to go without."
+            )
+        if isinstance(text, Exception):
+            raise UserError(f"the chat template refuses this prompt: {text!s:.300}")
+        return text
+
+    def _render(self, messages: list[Message], tools: Any) -> str | Exception:
+        continued = messages[-1]["role"] == "assistant"
+        options: dict[str, Any] = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        options |= self.config.chat_template_kwargs | ({"tools": tools} if tools else {})
+        try:
+            return self.chats.render([each | {"content": content_text(each)} for each in messages], **options)
+        except Exception as error:  # a template is a program, and can fail in any way
+            return error
+
+    def _encode_text(self, text: str) -> list[int]:
+        tokenizer = self.tokenizer
+        if tokenizer.chat_template and self.config.use_chat_template is None and tokenizer not in _told_of_plain_text:
+            _told_of_plain_text.add(tokenizer)
+            log.warning(
+                "The model has a chat template, but text in the column `prompt` is encoded as it is. "
+                "Set `use_chat_template: true` to send it as a user's message."
+            )
+        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        return tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False)

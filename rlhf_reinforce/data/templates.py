@@ -1,0 +1,61 @@
+"""`prompt_template`: a prompt built from several columns."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from ..errors import UserError
+from .rows import Rows
+
+
+@lru_cache
+def compiled(source: str) -> tuple[Callable[..., str], list[str]]:
+    """The template as a function of the columns that it names, and their names."""
+    from jinja2 import StrictUndefined, TemplateSyntaxError, meta
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Missing(StrictUndefined):
+        """`{% if name %}` may test for it. Any other use is an error, where Jinja would write nothing."""
+
+        def __bool__(self) -> bool:
+            return False
+
+    environment = ImmutableSandboxedEnvironment(undefined=Missing, finalize=_printable)
+    try:
+        names = sorted(meta.find_undeclared_variables(environment.parse(source)))
+        # Calling a macro is several times as fast as rendering a template.
+        body = source.removesuffix("\n")
+        module: Any = environment.from_string(f"{{% macro prompt({', '.join(names)}) %}}{body}{{% endmacro %}}").module
+    except TemplateSyntaxError as error:
+        raise UserError(f"`prompt_template` is not valid Jinja, at its line {error.lineno}: {error.message}") from None
+    if not names:
+        raise UserError("`prompt_template` names no column. Write one in double braces, as in `{{ question }}`.")
+    missing = [Missing(f"`{name}` is empty") for name in names]
+
+    def render(*values: Any) -> str:
+        # Spreadsheets leave an empty cell as "", and pandas as NaN.
+        given = zip(values, missing, strict=True)
+        return module.prompt(
+            *[gap if value is None or value == "" or value != value else value for value, gap in given]
+        )
+
+    return render, names
+
+
+def fill(source: str, rows: Rows) -> list[str]:
+    render, names = compiled(source)
+    columns, prompts = [rows.required(name, "prompt_template") for name in names], list[str]()
+    try:
+        prompts.extend(map(render, *columns))  # on an error, it holds those before
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise UserError(
+            f"{rows.where(len(prompts))}: the prompt cannot be built, since {error!s:.200}. Correct the row, or set "
+            "`prompt_template` to allow for it, as with `{% if name %}{{ name }}{% endif %}`."
+        ) from None
+    return prompts
+
+
+def _printable(value: Any) -> Any:
+    if value is None or isinstance(value, list | dict):
+        raise ValueError(f"{value!r:.80} is no text or number")
+    return value
