@@ -11,6 +11,7 @@ from .errors import UserError, suggest
 S = TypeVar("S", bound=Settings)
 
 RUN_HEADER = "# The settings of an rlhf-reinforce run.\n"  # opens a run's config.yaml
+PRESETS_HEADER = "# Its presets were filled in for the algorithm "
 _PACKAGE = Path(__file__).parent
 BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # wheel, checkout
 _PATH_FIELDS = ("model", "adapter", "dataset", "eval_dataset", "chat_template")
@@ -27,8 +28,13 @@ def load_recipe(recipe: str | Path, kind: type[S], **overrides: Any) -> S:
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold settings, one `name: value` per line.")
     values = anchored({str(name): value for name, value in values.items()}, path.parent)
+    if not is_run_config(path):
+        return kind(**values | overrides)
     # A run's config.yaml spells out presets and defaults too, which should follow the overrides.
-    return kind.overridden(values, overrides) if is_run_config(path) else kind(**values | overrides)
+    if written_for := re.search(rf"(?m)^{PRESETS_HEADER}(\S+)", path.read_text("utf-8", "replace")):
+        overrides = {"algorithm": values.get("algorithm", written_for[1])} | overrides  # it may have been edited
+        values["algorithm"] = written_for[1]
+    return kind.overridden(values, overrides)
 
 
 def is_run_config(path: Path) -> bool:

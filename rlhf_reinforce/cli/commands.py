@@ -18,7 +18,6 @@ def train_command(config: Config, resume: runs.Resume) -> None:
     _check_folder(config, resume)
     trainer = _trainer(config)
     result = trainer.train(resume)
-    final = result.folder / "final"
     stages = {name: e for name, e in [("before", result.before), ("after", result.after)] if e}
     if stages:
         _say(f"\nOn the {_evaluated(trainer)} prompts:", *_table({name: e.metrics for name, e in stages.items()}))
@@ -26,11 +25,8 @@ def train_command(config: Config, resume: runs.Resume) -> None:
         shown = max(pairs, key=lambda pair: sum(pair[-1].totals) - sum(pair[0].totals))
         _say(f"\n{'The prompt on which it gained most' if result.before else 'One of them'}: {_last_message(shown[0])}")
         _say(*(f"  {name:<7}{group.scores[0].text!r:.400}" for name, group in zip(stages, shown, strict=True)))
-    library, loader = (
-        ("peft", "AutoPeftModelForCausalLM") if config.lora_r else ("transformers", "AutoModelForCausalLM")
-    )
     _say(f"\nCurves and samples are in {result.folder / 'report.html'}. Load the result with:\n")
-    _say(f"  from {library} import {loader}", f"  model = {loader}.from_pretrained({str(final)!r})")
+    _say(*(f"  {line}" for line in _loading_code(trainer, str(result.folder / "final"))))
 
 
 def check_command(config: Config) -> None:
@@ -132,6 +128,24 @@ def _imported(name: str) -> Any:
 
     disable_progress_bar()
     return module
+
+
+def _loading_code(trainer: "Trainer", final: str) -> list[str]:
+    config, from_transformers = trainer.config, "from transformers import AutoModelForCausalLM"
+    if not config.lora_r:
+        return [from_transformers, f"model = AutoModelForCausalLM.from_pretrained({final!r})"]
+    if not trainer.lineage.embeddings:
+        return [
+            "from peft import AutoPeftModelForCausalLM",
+            f"model = AutoPeftModelForCausalLM.from_pretrained({final!r})",
+        ]
+    return [  # peft's own loader would size the embeddings by the tokenizer
+        "from peft import PeftModel",
+        from_transformers,
+        f"base = AutoModelForCausalLM.from_pretrained({config.model!r})",
+        f"base.resize_token_embeddings({trainer.model.config.get_text_config().vocab_size})",
+        f"model = PeftModel.from_pretrained(base, {final!r})",
+    ]
 
 
 def _evaluated(trainer: Any) -> str:

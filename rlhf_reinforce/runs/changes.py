@@ -71,6 +71,8 @@ def allowed_changes(record: dict[str, Any], new: dict[str, Any]) -> dict[str, li
             continue
         if name.startswith("lora_") and new.get("adapter"):  # its own shape wins, which is known only once it loads
             continue
+        if name == "adapter" and was == os.path.join(now or "", "final"):  # a run folder stands for its final/
+            continue
         if why := _objection(name, was, now, record):
             refused.append(f"  {describe(name, was, now)}, but {why}.")
         else:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
 from .files import atomic, standing
-from .migration import upgraded_provenance, upgraded_settings
+from .migration import upgraded, upgraded_provenance
 from .provenance import FORMAT, PROVENANCE, Provenance, too_new
 
 if TYPE_CHECKING:
@@ -57,8 +57,7 @@ def read(folder: Path) -> Checkpoint:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """The `format`, `step`, `settings` and `state` of a checkpoint or of final/."""
-    record = {"format": 1} | json.loads((folder / RECORD).read_bytes())
-    return record | {"settings": upgraded_settings(record["settings"])} if record["format"] == 1 else record
+    return upgraded(json.loads((folder / RECORD).read_bytes()))
 
 
 def read_provenance(folder: Path) -> Provenance | None:

@@ -12,6 +12,7 @@ import yaml
 from ..errors import UserError
 from ..sharing import for_sharing
 from . import checkpoints, logs
+from .changes import Change, read_changes
 from .files import atomic
 from .provenance import require_base
 
@@ -31,7 +32,7 @@ def export(run_dir: str | Path, out_dir: str | Path, model: str | Path | None = 
         raise UserError(f"{source} is damaged: {fault}. Export another checkpoint.")
     record = checkpoints.read_record(source)
     with atomic(out.resolve()) as folder:
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns(*_NOT_THE_MODEL))
+        shutil.copytree(source, folder, ignore=_not_the_model)
         generation = folder / "generation_config.json"
         stops = json.loads(generation.read_bytes()) if generation.exists() else None
         if (source / "adapter_config.json").exists():
@@ -44,6 +45,12 @@ def export(run_dir: str | Path, out_dir: str | Path, model: str | Path | None = 
         for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
             shutil.copymode(folder / "README.md", weights)
     return out
+
+
+def _not_the_model(folder: str, names: list[str]) -> set[str]:
+    """The run's own files, and the adapters. peft gives a folder to each that has a name."""
+    named = {name for name in names if Path(folder, name, "adapter_config.json").exists()}
+    return named | shutil.ignore_patterns(*_NOT_THE_MODEL)(folder, names)
 
 
 def _merged(adapter: Path, base: str | None) -> Any:
@@ -84,10 +91,13 @@ def _card(record: dict[str, Any], run: Path) -> str:
     if settings["model"] and not os.path.isabs(settings["model"]):
         about["base_model"] = settings["model"]
     history = list(logs.read(run / logs.METRICS, lambda logged: logged <= step))
+    changes = [change for change in read_changes(run) if change.step <= step]
+    since = {metric: start for change in changes for metric, start in change.rescaled.items()}
     rows = []
     for name in dict.fromkeys(name for line in history for name in line):
         if name in ("reward", "accuracy", "eval_accuracy") or name.startswith(("eval_pass@", "eval_reward")):
-            lines = [line for line in history if line.get(name) is not None]
+            start = since.get("eval_reward" if name.startswith("eval_") else "reward", 0)
+            lines = [line for line in history if line.get(name) is not None and line["step"] >= start]
             if lines and "/" not in name:
                 cells = [f"{line[name]:.3f} (step {line['step']})" for line in (lines[0], lines[-1])]
                 rows.append(f"| `{name}` | {' | '.join(cells)} |\n")
@@ -98,8 +108,15 @@ def _card(record: dict[str, Any], run: Path) -> str:
         "dtype than they are saved in can round part of the training away.\n\n"
         f"## Results\n\n| Metric | First | Last |\n| --- | --- | --- |\n{''.join(rows)}\n"
         "`eval_` figures are on the evaluation set; `_low` and `_high` bound a 95% interval.\n\n"
-        f"## Recipe\n\n{indent(yaml.safe_dump(recipe, sort_keys=False), '    ')}"
+        f"{''.join(map(_described, changes))}## Recipe\n\n{indent(yaml.safe_dump(recipe, sort_keys=False), '    ')}"
     )
+
+
+def _described(change: Change) -> str:
+    """The recipe is the run's last. This says where earlier steps had another, without giving their values."""
+    names = ", ".join(f"`{name}`" for name in change.settings) or "a reward's code or the evaluation set"
+    scales = "".join(f" The table's `{metric}` starts there, since its meaning changed." for metric in change.rescaled)
+    return f"From step {change.step} on, {names} differed from before.{scales}\n\n"
 
 
 def _public(value: Any) -> Any:

@@ -11,7 +11,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from ..config import Settings
 from ..errors import UserError
-from ..recipe import RUN_HEADER, anchored, is_run_config
+from ..recipe import PRESETS_HEADER, RUN_HEADER, anchored, is_run_config
 from ..sharing import HOW_TO_SUPPLY, LEFT_OUT, without_secrets
 from . import checkpoints, logs
 from .changes import CHANGES, allowed_changes
@@ -96,5 +96,6 @@ def resolved(settings: Settings, folder: Path) -> dict[str, Any]:
 
 def write_config(folder: Path, values: dict[str, Any]) -> None:
     header = RUN_HEADER + (f"# {HOW_TO_SUPPLY}.\n" if LEFT_OUT in str(values) else "")
+    header += f"{PRESETS_HEADER}{values['algorithm']}\n" if "algorithm" in values else ""
     with atomic(folder / "config.yaml") as path:
         path.write_text(header + yaml.safe_dump(values, sort_keys=False, allow_unicode=True), "utf-8")

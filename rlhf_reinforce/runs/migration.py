@@ -1,19 +1,25 @@
-"""Reads the records of format 1 as those of today's format. The stored files are never rewritten."""
+"""Reads the records of earlier releases as today's. The stored files are never rewritten."""
 
 from datetime import datetime
 from typing import Any
 
+from ..config import Config, RewardConfig
+from ..sharing import without_secrets
 from .provenance import Provenance
 
-# What format 1 did, where a setting has been added since and its default does something else.
-_POLICY_SETTINGS = {"missing_reward": "zero"}
-# Added since as well. A resume may not change them, so the record needs their values.
-_SHARED_SETTINGS = {"shuffle_dataset": True, "prompt_template": None}
+# What format 1 did, where a setting has been added since whose default does something else.
+_SETTINGS_OF_FORMAT_1 = {"missing_reward": "zero"}
 
 
-def upgraded_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    settings = _SHARED_SETTINGS | settings
-    return settings if _trains_a_reward_model(settings) else _POLICY_SETTINGS | settings
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """A run.json with its `format` and all of today's settings. One that it lacks is at its default."""
+    version, settings = record.get("format", 1), record["settings"]
+    fields = (RewardConfig if _trains_a_reward_model(settings) else Config).model_fields
+    added = {name: field.default for name, field in fields.items() if name not in settings}
+    if version == 1:
+        added |= {name: value for name, value in _SETTINGS_OF_FORMAT_1.items() if name in added}
+        settings = without_secrets(settings)  # it wrote some
+    return record | {"format": version, "settings": settings | added}
 
 
 def upgraded_provenance(record: dict[str, Any], saved: float) -> Provenance:

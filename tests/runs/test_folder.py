@@ -70,6 +70,13 @@ def test_config_yaml_gives_the_same_settings_from_another_folder(tmp_path, monke
     assert load_recipe("config.yaml", Config) == absolute
 
 
+def test_presets_follow_an_algorithm_that_is_edited_in_a_runs_config():
+    train(1, CONFIG.replace(algorithm="dapo", epsilon=0.1))
+    path = Path("run/config.yaml")
+    path.write_text(path.read_text().replace("algorithm: dapo", "algorithm: rloo"))
+    assert load_recipe(path, Config, output_dir="run") == CONFIG.replace(algorithm="rloo", epsilon=0.1)
+
+
 def test_a_run_is_never_overwritten():
     train(2)
     before = contents()
