@@ -30,6 +30,7 @@ class Score:
     tokens: list[float] | None  # their weighted sum at each token; None if no reward applied
     parts: dict[str, float | None] = field(default_factory=dict)  # each reward's own total, unweighted
     extra: dict[str, Any] = field(default_factory=dict)  # what they passed to `log_extra`
+    filled: bool = False  # whether a reward gave nothing, and its mean over the group stands in
 
     @property
     def total(self) -> float | None:

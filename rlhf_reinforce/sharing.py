@@ -22,7 +22,7 @@ _SECRET_NAME = re.compile(
     r"|\b(o?auth|bearer|cookies?|creds|headers|jwt|pat|pw|pwd|sig|webhook)\b|\b(pass|pin)$"
 )
 _HARMLESS_NAME = re.compile(
-    r".* (env|var|variable|file|path|dir|name|column|field)$"
+    r"^.* (env|var|variable|file|path|dir|name|column|field)$"
     r"|\b(answer|cache|column|field|gold|input|json|label|output|prompt|required|score|solution|sort|text) keys?\b"
     r"|\b(answer|bos|end|eos|max|min|no|pad|per|sep|special|start|stop|think|unk|yes) token\b"
     r"|\bkey (words?|phrases?|points|terms)\b|\btoken (bonus|budget|cost|count|ids?|limit|penalty)\b"

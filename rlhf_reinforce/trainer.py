@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .boundary import Boundary
 from .config import Config
 from .engine.model.loading import require_live_adapter
 from .engine.model.saving import save_model
@@ -54,6 +55,7 @@ class Trainer(Loop):
         self.config, self.model, self.tokenizer = parts.config, parts.policy.model, parts.tokenizer
         self.lineage = parts.lineage
         self.actor = Actor(parts.sample, parts.stop_ids, self.config, self.world)
+        self.history, self._callback_boundary = [], Boundary()
         self.steps = self.position = self.tokens = 0  # done so far, place in the data, and tokens seen
 
     def step(self) -> Step:
@@ -110,10 +112,21 @@ class Trainer(Loop):
     def state(self) -> TrainerState:
         """What rewards receive as `trainer_state`."""
         epoch = self.position / len(self.parts.prompts)
-        return TrainerState(self.steps, self.config.max_steps, epoch, self.tokens)
+        return TrainerState(self.steps, self.config.max_steps, epoch, self.tokens, self.world.rank == 0, self.history)
 
     def _called_off(self, metrics: Metrics) -> bool:
-        return self.world.on_main(lambda: True in [callback(self, metrics) for callback in self.callbacks])
+        def asks_to_stop(callback: Callback) -> bool:
+            with self._callback_boundary.running(
+                f"Callback `{getattr(callback, '__name__', type(callback).__name__)}`"
+            ):
+                answer: Any = callback(self, dict(metrics))
+            # Only a flag, torch's and numpy's included: a callback may end in `file.write`, which gives a count.
+            return (answer.tolist() if hasattr(answer, "tolist") else answer) is True
+
+        return self.world.on_main(lambda: True in [asks_to_stop(callback) for callback in self.callbacks])
+
+    def _configure(self, **changes: Any) -> None:
+        self.config = self.actor.config = self.config.replace(**changes)
 
     def _step(self) -> Step:
         return self.step()

@@ -8,7 +8,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "rlhf_reinforce"
 # From the bottom up. Parts on one line do not import each other.
 LAYERS = [
-    {"errors", "rollouts"},
+    {"errors", "rollouts", "boundary", "user_files"},
     {"config", "sharing"},
     {"recipe", "estimators", "data", "engine"},
     {"rewards", "runs"},

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -104,7 +105,12 @@ def test_a_run_writes_no_secret_and_resumes_from_its_recipe(recipe, monkeypatch,
     main(["export", "out/run", "out/model"])
     assert logged_steps("out/run") == [1, 2, 3] and "`rewards` was" in caplog.text
     assert not holding(SECRET, "out") and SECRET not in caplog.text
-    assert {Path(path).name for path in holding("private rubric", "out")} == {"config.yaml", "run.json"}
+    assert {Path(path).name for path in holding("private rubric", "out")} == {
+        "config.yaml",
+        "changes.jsonl",
+        "run.json",
+    }
+    assert not holding("private rubric", "out/run/final")
     assert "0.125" in wandb.settings["rewards"] and not re.search(f"{SECRET}|private", str(wandb.settings))
 
 
@@ -122,26 +128,29 @@ def test_a_runs_config_says_what_to_supply_and_then_loads(recipe, monkeypatch, c
     assert len(lines("out/run")) == 3 and not holding(SECRET, "out")
 
 
-def test_secrets_that_the_first_release_stored_reach_no_report_export_or_message(recipe, caplog):
-    main(["train", recipe])
-    stored = [judge() | {"use": str(Path("judge.py").resolve()) + ":judge"}]
-    config = Path("out/run/config.yaml")
-    config.write_text(
-        config.read_text().splitlines(True)[0]
-        + yaml.safe_dump(yaml.safe_load(config.read_text()) | {"rewards": stored})
-    )
-    for path in Path("out/run").glob("*/run.json"):
-        record, manifest = (json.loads(each.read_text()) for each in (path, path.with_name("manifest.json")))
-        record["settings"]["rewards"] = stored
-        path.write_text(json.dumps(record))
-        manifest["sha256"]["run.json"] = hashlib.sha256(path.read_bytes()).hexdigest()
-        path.with_name("manifest.json").write_text(json.dumps(manifest))
-    main(["report", "out/run", "--out", "shared/report.html"])
-    main(["export", "out/run", "shared/model"])
+def test_secrets_that_the_first_release_stored_reach_no_report_export_or_message(caplog):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format_1", ".", dirs_exist_ok=True)
+    Path("judge.py").write_text(JUDGE)
+    stored = {
+        "rewards": [judge() | {"use": f"{Path('judge.py').resolve()}:judge"}],
+        "model": str(Path("model").resolve()),
+    }
+    for path in (Path("recipe.yaml"), Path("run/config.yaml")):
+        header = path.read_text().splitlines(True)[0] if path.parent.name else ""
+        path.write_text(header + yaml.safe_dump(yaml.safe_load(path.read_text()) | stored))
+    paths = [Path("run/checkpoint-2", name) for name in ("run.json", "manifest.json")]
+    record, manifest = (json.loads(path.read_text()) for path in paths)
+    paths[0].write_text(json.dumps(record | {"settings": record["settings"] | stored}))
+    manifest["sha256"]["run.json"] = hashlib.sha256(paths[0].read_bytes()).hexdigest()
+    paths[1].write_text(json.dumps(manifest))
+
+    main(["report", "run", "--out", "shared/report.html"])
+    main(["export", "run/checkpoint-2", "shared/model"])
     assert len(holding(NOT_SHOWN[1:], "shared")) == 2
     assert not holding(SECRET, "shared") and not holding("private rubric", "shared")
-    main(["train", recipe, "--resume", "--max_steps", "2"])
+    main(["train", "recipe.yaml", "--output_dir", "run", "--resume", "--max_steps", "3"])
     assert "`max_steps` was" in caplog.text and "`rewards` was" not in caplog.text
+    assert holding(SECRET, "run") == [str(paths[0])]  # a stored checkpoint is never rewritten
 
 
 def test_the_first_releases_mark_for_a_secret_reads_as_todays():

@@ -12,6 +12,7 @@ from ..config import Config, RewardConfig, Settings
 from ..config.yaml_text import read_yaml
 from ..errors import UserError, suggest
 from ..recipe import load_recipe
+from .process import exit_despite_threads
 
 _WITH_RECIPE: dict[str, tuple[type[Settings], str]] = {
     "train": (Config, "train a policy"),
@@ -22,6 +23,15 @@ _WITH_RECIPE: dict[str, tuple[type[Settings], str]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        _run(argv)
+    except BaseException as error:
+        if argv is None:  # the process is ours
+            exit_despite_threads(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+        raise
+
+
+def _run(argv: Sequence[str] | None) -> None:
     parsed, unknown = _parser().parse_known_args(argv)
     arguments = vars(parsed)
     command = arguments.pop("command")

@@ -6,10 +6,12 @@ import gc
 import os
 import platform
 import sys
+import threading
 from importlib import import_module
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+LINGER = 2.0  # seconds that a failed or stopped command waits for the threads and children of a reward
 
 
 def tune_process() -> None:
@@ -24,6 +26,21 @@ def tune_process() -> None:
         os.environ.setdefault(name, "64")
     # On Apple's GPUs, an operator that torch lacks there then runs on the CPU.
     os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+
+
+def exit_despite_threads(status: int) -> None:
+    """At exit Python waits for threads and children, which a reward that was given up may have left stuck."""
+
+    def others() -> bool:
+        threads = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+        return bool(threads or ("multiprocessing" in sys.modules and sys.modules["multiprocessing"].active_children()))
+
+    if others():
+        from ..training.signals import exit_now
+
+        timer = threading.Timer(LINGER, lambda: exit_now(status) if others() else None)
+        timer.daemon = True
+        timer.start()
 
 
 def import_frozen(name: str) -> Any:

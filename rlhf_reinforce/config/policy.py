@@ -28,6 +28,9 @@ class Config(Settings):
 
     rewards: RewardSpecs = setting([], "Built-in names, `file.py:function`, or mappings with `use` and `weight`.")
     eval_rewards: RewardSpecs = setting([], "Rewards for evaluation; by default those of training.")
+    missing_reward: Literal["mean", "zero"] = setting(
+        "mean", "What counts where a reward gives `None` to a part of a group: its mean over the rest, or 0."
+    )
 
     prompts_per_step: int = setting(8, "Prompts in a step, over all processes.", ge=1)
     num_generations: int = setting(8, "Completions per prompt.", ge=1)

@@ -1,32 +1,21 @@
 """Calls a run's rewards as TRL does."""
 
-import asyncio
 import inspect
-import threading
-from collections.abc import Awaitable, Callable, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import count
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import count, islice
 from typing import Any
 
+from ..boundary import awaited
 from ..errors import UserError
 from ..rollouts import Completion, Prompt, Score
+from .arguments import ARGUMENTS, Arguments, TrainerState, refuse_collisions
 from .checksum import code_checksum
 from .gold_check import CHECKED_ANSWERS, Table, check_gold_answers
-from .results import checked, finite, listed, weighted_sum
-from .specs import ARGUMENTS, Reward, load
+from .results import Logged, Missing, Value, checked, combined, total
+from .specs import Reward, load
 from .text import Detokenizer, opening
-
-
-@dataclass(frozen=True)
-class TrainerState:
-    """What rewards receive as `trainer_state`."""
-
-    global_step: int = 0  # steps completed
-    max_steps: int = 0
-    epoch: float = 0.0
-    num_input_tokens_seen: int = 0
 
 
 class RewardSet:
@@ -44,109 +33,72 @@ class RewardSet:
             raise UserError("`rewards` is empty. Name at least one, such as `math` or `my_rewards.py:function`.")
         self.specs = [reward.spec for reward in self._rewards]
         self.checksum = code_checksum(self._rewards)
-        self._detokenizer = Detokenizer(tokenizer)
+        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer)
 
     def check(self, rows: Table, most: int = CHECKED_ANSWERS) -> None:
         """Refuses data that the rewards could not score, without calling any. It reads up to `most` maths answers."""
-        _refuse_collisions(rows.columns)
+        refuse_collisions(rows.columns)
         for reward in self._rewards:
             reward.select([*ARGUMENTS, *rows.columns])
             check_gold_answers(reward, rows, most)
 
     def score(
-        self, prompts: list[Prompt], completions: list[list[Completion]], state: TrainerState
+        self, prompts: list[Prompt], completions: list[list[Completion]], state: TrainerState, missing: Missing = "mean"
     ) -> tuple[list[list[Score]], dict[str, list[float]]]:
         """Calls each reward once. Returns the scores by group, and what the rewards passed to `log_metric`."""
-        pairs = [(prompt, each) for prompt, group in zip(prompts, completions, strict=True) for each in group]
-        if not pairs:
+        if not any(completions):
             return [[] for _ in prompts], {}
-        columns = list(dict.fromkeys(name for prompt in prompts for name in prompt.columns))
-        _refuse_collisions(columns)
-        texts = [self._detokenizer.completion(each) for _, each in pairs]
-        ends = [self._detokenizer.prompt_end(prompt.ids) for prompt in prompts]
-        ends = [end for end, group in zip(ends, completions, strict=True) for _ in group]
-        lengths = [len(each.ids) for _, each in pairs]
-        metrics: dict[str, list[float]] = {}
-        extras: dict[str, list[Any]] = {}
-
-        def log_metric(name: str, value: float) -> None:
-            if value == value:  # NaN, such as the mean of nothing, is left out
-                metrics.setdefault(name, []).append(finite(value, f"`log_metric({name!r})`"))
-
-        def log_extra(column: str, values: Any) -> None:
-            extras.setdefault(column, []).extend(values)
-
-        def argument(name: str, reward: Reward) -> Any:
-            """Built anew for each reward, since a judge may well append to the chats that it is given."""
-            match name:
-                case "prompts":  # the built-in rewards look for a thinking tag that the template added
-                    return ends if reward.built_in else [deepcopy(prompt.content) for prompt, _ in pairs]
-                case "completions":
-                    return [
-                        text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
-                        for (prompt, _), text in zip(pairs, texts, strict=True)
-                    ]
-                case "completion_ids":
-                    return [list(each.ids) for _, each in pairs]
-                case "finished":
-                    return [each.finished for _, each in pairs]
-            shared = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
-            return shared[name] if name in shared else [prompt.columns.get(name) for prompt, _ in pairs]
-
-        results = []
-        for reward in self._rewards:
-            arguments = {name: argument(name, reward) for name in reward.select([*ARGUMENTS, *columns])}
-            try:
-                results.append(reward.function(**arguments, **reward.options))
-            except (AttributeError, TypeError) as error:
-                if "list" in str(error) and not isinstance(prompts[0].content, str):
-                    error.add_note('The prompts are chats, so the text of a completion is `completion[0]["content"]`.')
-                raise
-        values = [checked(result, name, lengths) for result, name in zip(_awaited(results), self.names, strict=True)]
-        extras = {name: listed(each, len(pairs), f"`log_extra({name!r})`") for name, each in extras.items()}
+        arguments = Arguments(prompts, completions, state, self._tokenizer, self._detokenizer)
+        logged = Logged()
+        values = self._call_all(arguments, logged)
+        extras = logged.extras(len(arguments.completions))
         weights = [reward.weight for reward in self._rewards]
-        scores = (
-            Score(
-                text=opening(ends[i]) + texts[i],
-                tokens=weighted_sum(row, weights, lengths[i]),
-                parts={name: sum(v) if isinstance(v, list) else v for name, v in zip(self.names, row, strict=True)},
-                extra={name: each[i] for name, each in extras.items()},
+        rows, groups = enumerate(zip(*values, strict=True)), []
+        for group in completions:
+            own = dict(islice(rows, len(group)))  # by place in the call, a value from each reward
+            sums = combined(list(own.values()), weights, [len(each.ids) for each in group], missing)
+            groups.append(
+                [
+                    Score(
+                        text=opening(arguments.prompt_ends[i]) + arguments.texts[i],
+                        tokens=tokens,
+                        parts=dict(zip(self.names, map(total, row), strict=True)),
+                        extra={column: each[i] for column, each in extras.items()},
+                        filled=filled,
+                    )
+                    for (i, row), (tokens, filled) in zip(own.items(), sums, strict=True)
+                ]
             )
-            for i, row in enumerate(zip(*values, strict=True))
-        )
-        return [[next(scores) for _ in group] for group in completions], metrics
+        return groups, logged.metrics()
 
-
-def _refuse_collisions(columns: Sequence[str]) -> None:
-    if taken := [name for name in columns if name in ARGUMENTS]:
-        raise UserError(f"The data has a column `{taken[0]}`, but rewards get an argument of that name. Rename it.")
-
-
-def _awaited(results: list[Any]) -> list[Any]:
-    """Runs the async rewards side by side."""
-    waiting: dict[int, Awaitable[Any]] = {i: each for i, each in enumerate(results) if inspect.isawaitable(each)}
-    if not waiting:
-        return results
-
-    async def gather() -> list[Any]:
-        tasks = [asyncio.ensure_future(each) for each in waiting.values()]
+    def _call_all(self, arguments: Arguments, logged: Logged) -> list[list[Value]]:
+        """Each reward's values. The plain rewards run in turn, and then the async ones side by side."""
+        lengths = [len(each.ids) for each in arguments.completions]
+        values, calls = {}, {}
         try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+            for reward in self._rewards:
+                given = _keywords(reward, arguments, logged)
+                with reward.running():
+                    result = reward.function(**given, **reward.options)
+                    if inspect.isawaitable(result):
+                        calls[reward.name] = result
+                    else:  # still inside, since a generator runs only when it is read
+                        values[reward.name] = checked(result, reward.name, lengths)
+            waiting = [reward for reward in self._rewards if reward.name in calls]
+            with ExitStack() as inside:
+                for reward in waiting:
+                    inside.enter_context(reward.running())
+                results = awaited({reward.who: calls[reward.name] for reward in waiting}) if waiting else []
+                values |= {name: checked(result, name, lengths) for name, result in zip(calls, results, strict=True)}
+        except (AttributeError, TypeError) as error:
+            if "list" in str(error) and not isinstance(arguments.prompts[0].content, str):
+                error.add_note('The prompts are chats, so the text of a completion is `completion[0]["content"]`.')
+            raise
+        return [values[name] for name in self.names]
 
-    future = asyncio.run_coroutine_threadsafe(gather(), _loop())
-    try:
-        done = dict(zip(waiting, future.result(), strict=True))
-    finally:
-        future.cancel()  # after Ctrl-C
-    return [done.get(i, each) for i, each in enumerate(results)]
 
-
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One loop for good, as clients bind to theirs, and on its own thread, as a notebook already runs one."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
-    return loop
+def _keywords(reward: Reward, arguments: Arguments, logged: Logged) -> dict[str, Any]:
+    loggers = logged.functions(reward.name)
+    argument = arguments.for_built_in if reward.built_in else arguments.for_user
+    names = reward.select([*ARGUMENTS, *arguments.columns])
+    return {name: loggers[name] if name in loggers else argument(name) for name in names}

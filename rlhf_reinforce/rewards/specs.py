@@ -5,8 +5,8 @@ import inspect
 import json
 import math
 import sys
-import zlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from pathlib import Path
@@ -15,11 +15,12 @@ from typing import Any
 
 import regex
 
+from ..boundary import Boundary
 from ..errors import UserError, suggest
 from ..sharing import SPEC_KEYS, supplied, without_secrets
+from ..user_files import add_neighbours, import_file
+from .arguments import ARGUMENTS
 from .builtin import BUILT_IN
-
-ARGUMENTS = ("prompts", "completions", "completion_ids", "finished", "trainer_state", "log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Reward:
     function: Callable[..., Any]
     options: dict[str, Any]
     spec: str | dict[str, Any]
+    boundary: Boundary
+
+    @property
+    def who(self) -> str:
+        return f"Reward `{self.name}`"
+
+    def running(self) -> AbstractContextManager[None]:
+        return self.boundary.running(self.who)
 
     @property
     def built_in(self) -> bool:
@@ -60,7 +69,10 @@ def load(spec: Any, reward_model: Callable[..., Any] | None) -> Reward:
         use, options = "model", {"model": use, **options}
     label = use if isinstance(use, str) else _name(use)
     weight = _converted(given.get("weight", 1.0), float, "weight", label)
-    function: Any = reward_model if use == "model" else _find(use) if isinstance(use, str) else use
+    function: Any = reward_model if use == "model" else use
+    boundary = Boundary()
+    if isinstance(function, str):
+        function, boundary = _find(function)
     if not callable(function):
         raise UserError(f"The reward {use!r} is not a function, or the name of one.")
     while _is_built_in(getattr(function, "func", None)) and not function.args:
@@ -71,11 +83,12 @@ def load(spec: Any, reward_model: Callable[..., Any] | None) -> Reward:
             key for key, each in _named(function).items() if each.default is each.empty and key not in options
         ]:
             raise UserError(f"Reward `{label}` needs the option `{missing[0]}`.")
-        function, options = function(**options), {}
+        with boundary.running(f"Reward `{label}`"):
+            function, options = function(**options), {}
     if any(each.kind is each.POSITIONAL_ONLY for each in _parameters(function).values()):
         raise UserError(f"Reward `{label}` is called with keywords, such as `completions`. Remove the `/` from it.")
     name = function.name if use == "model" else label if label in BUILT_IN else _name(function)
-    return Reward(str(given.get("name") or name), weight, function, options, _described(given))
+    return Reward(str(given.get("name") or name), weight, function, options, _described(given), boundary)
 
 
 def _is_built_in(function: Any) -> bool:
@@ -139,9 +152,9 @@ def _converted(value: Any, kind: type, key: str, label: str) -> Any:
     return converted
 
 
-def _find(use: str) -> Any:
+def _find(use: str) -> tuple[Any, Boundary]:
     if use in BUILT_IN:
-        return BUILT_IN[use]
+        return BUILT_IN[use], Boundary()
     if use.startswith("<"):
         raise UserError(
             f"The reward {use} was made in Python, or has a secret option, so the run could not record it. "
@@ -153,37 +166,33 @@ def _find(use: str) -> Any:
             f"Unknown reward `{use}`.{suggest(use, [*BUILT_IN, 'model'])} Give one of {', '.join(BUILT_IN)}, "
             "`file.py:function`, `module:function` or `{use: model, model: NAME}`."
         )
-    module = _import(home)
+    path = Path(home).expanduser().resolve()  # for a module, its parent is the working folder
+    with (boundary := _boundary_of(path)).running(f"While it was imported, {home}"):
+        module = _import(home, path)
     try:
-        return reduce(getattr, name.split("."), module)
+        return reduce(getattr, name.split("."), module), boundary
     except AttributeError:
         raise UserError(f"{home} has no `{name}`.{suggest(name, vars(module))}") from None
 
 
-def _import(home: str) -> ModuleType:
-    path = Path(home).expanduser().resolve()  # for a module, its parent is the working folder
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # a file may import its neighbours
+@cache
+def _boundary_of(path: Path) -> Boundary:
+    """A file runs once, so what it sets on being imported must hold for every reward that is taken from it."""
+    return Boundary()
+
+
+def _import(home: str, path: Path) -> ModuleType:
     if home.endswith(".py"):
         if not path.is_file():
             raise UserError(f"No reward file {path}.{suggest(path.name, (p.name for p in path.parent.glob('*.py')))}")
-        return _run(path, path.read_bytes())
+        return import_file(path)
+    add_neighbours(path)
     try:
         return importlib.import_module(home.lstrip("."))
     except ModuleNotFoundError as error:
         if not f"{home.lstrip('.')}.".startswith(f"{error.name}."):
             raise  # an import inside the user's module
         raise UserError(f"No module `{home}` to take a reward from. For a file, write `{home}.py:function`.") from None
-
-
-@cache
-def _run(path: Path, source: bytes) -> ModuleType:
-    """Runs a file once, however many rewards it holds, under a name that hides no other module."""
-    module = ModuleType(f"{path.stem}_{zlib.crc32(bytes(path)):x}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    exec(compile(source, path, "exec"), vars(module))
-    return module
 
 
 def _described(given: dict[str, Any]) -> str | dict[str, Any]:

@@ -69,7 +69,8 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal may be gone, as after a dropped ssh
+                self._bar.stop()
 
     def show(self, line: Line) -> None:
         step, now = line["step"], time.monotonic()
@@ -90,7 +91,8 @@ class Progress:
 
     def _draw(self, text: str) -> None:
         if self._bar.live.is_started:
-            self._bar.refresh()
+            with suppress(OSError):
+                self._bar.refresh()
         elif self._console.is_jupyter:  # rich's own display would need ipywidgets
             from IPython.display import display
 

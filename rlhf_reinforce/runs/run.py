@@ -11,6 +11,7 @@ from typing import Any, Self
 from ..config import Settings
 from ..errors import UserError
 from ..rollouts import Group, Metrics
+from ..sharing import for_sharing
 from . import changes, checkpoints, files, logs
 from .changes import Change, allowed_changes, scale_starts
 from .checkpoints import Checkpoint, ModelWriter
@@ -28,6 +29,7 @@ from .wording import headline
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS, REPORT_SHARE = 10, 0.01  # the least time between refreshes, and their greatest share of the run
+KEPT = ("missing_reward",)  # a recipe that does not name it has meant different things in different versions
 
 
 class Run:
@@ -64,6 +66,19 @@ class Run:
     def restore(self) -> Checkpoint | None:
         """The checkpoint that was named, or else the newest whole one. Call it before `begin`."""
         return checkpoints.read(self._checkpoint) if self._checkpoint else None
+
+    def keep_settings(self) -> dict[str, Any]:
+        """The settings in which a resumed run keeps its own value, since none is given. Call it before `begin`."""
+        stored = checkpoints.read_record(self._checkpoint)["settings"] if self._checkpoint else {}
+        kept = {name: stored[name] for name in KEPT if name in stored and name not in self._settings.model_fields_set}
+        for name, value in kept.items():
+            if value != (default := getattr(self._settings, name)):
+                logger.info(f"The run keeps `{name}: {value}`. To change that, pass `--{name} {default}`.")
+        self._settings = self._settings.replace(**kept)
+        return kept
+
+    def history(self) -> list[logs.Line]:
+        return list(logs.read(self._root / logs.METRICS))
 
     def begin(self, provenance: Provenance | None = None) -> None:
         """Records the settings, and cuts the folder back to the checkpoint that the run goes on from."""
@@ -169,7 +184,8 @@ class Run:
             for log in LOGS:
                 if (root / log).exists():
                     files.sync(root / log)
-            checkpoints.write(root / name, checkpoint, self._values, write_model)
+            settings = for_sharing(self._values) if name == "final" else self._values  # final/ gets published
+            checkpoints.write(root / name, checkpoint, settings, write_model)
 
         self._write(write)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import mean
 
 from ..config import Config
 from ..engine.sampling.interface import Limits, Request, Sample, Seed
@@ -58,7 +59,8 @@ class Actor:
 
     def _score(self, sampled: Sampled, rewards: RewardSet, state: TrainerState) -> Rollouts:
         def work() -> Rollouts:
-            scores, logged = rewards.score([prompt for prompt, _ in sampled], [own for _, own in sampled], state)
+            prompts, completions = [prompt for prompt, _ in sampled], [own for _, own in sampled]
+            scores, logged = rewards.score(prompts, completions, state, self.config.missing_reward)
             return Rollouts([Group(*pair, own) for pair, own in zip(sampled, scores, strict=True)], logged)
 
         return sum(self.world.each(work), Rollouts())
@@ -66,14 +68,20 @@ class Actor:
     def _training_group(self, group: Group) -> Group:
         scores = [self._penalised(score) for score in group.scores] if self.config.overlong_buffer else group.scores
         size = self.config.num_generations
-        return Group(group.prompt, group.completions[:size], scores[:size], *scores[size:])
+        own = Group(group.prompt, group.completions[:size], scores[:size], *scores[size:])
+        if own.greedy and own.greedy.tokens is None and own.totals and self.config.missing_reward == "mean":
+            # A baseline of 0 would turn an outage into a push on the whole group.
+            tokens = [0.0] * (len(group.completions[size].ids) - 1) + [mean(own.totals)]
+            return replace(own, greedy=replace(own.greedy, tokens=tokens, filled=True))
+        return own
 
     def _penalised(self, score: Score) -> Score:
         if score.tokens is None:
             return score
         penalty = overlong_penalty(len(score.tokens), self.config.max_completion_length, self.config.overlong_buffer)
         tokens = [*score.tokens[:-1], score.tokens[-1] + penalty]
-        return replace(score, tokens=tokens, parts=score.parts | {"overlong": penalty})
+        name = "overlong_buffer" if "overlong" in score.parts else "overlong"  # a reward may have that name
+        return replace(score, tokens=tokens, parts=score.parts | {name: penalty})
 
 
 def _seeds(key: tuple[int, ...], place: int, count: int) -> list[Seed]:

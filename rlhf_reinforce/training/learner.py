@@ -79,6 +79,7 @@ class Learner:
         episodes, metrics = self._episodes(batch)
         return Targets(batch, est.estimate(episodes, self.config), metrics)
 
+    @torch.enable_grad()  # a script may have switched gradients off, for a judge of its own
     def update(self, targets: Targets, step: int) -> Metrics:
         config, (batch, estimate, metrics) = self.config, targets
         if not batch.episodes.mask.any():

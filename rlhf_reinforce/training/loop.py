@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Loop(ABC):
     tokenizer: Any
     lineage: Lineage[Any]
     steps: int  # done so far
+    history: list[Metrics]  # the lines of metrics.jsonl
 
     @abstractmethod
     def save_model(self, folder: str | Path) -> None: ...
@@ -67,17 +69,23 @@ class Loop(ABC):
     def _called_off(self, metrics: Metrics) -> bool:
         return False
 
+    def _configure(self, **changes: Any) -> None:
+        self.config = self.config.replace(**changes)
+
     def _train(self, resume: Resume) -> Result:
         on_main, config, before, after = self.world.on_main, self.config, None, None
         run = Run(config, resume)
-        # Breaking off must leave whole weights to save, and no process waiting.
-        signals = StopSignals(safe=lambda: self.world.working and not self._is_midway())
+        signals = StopSignals(whole=lambda: not self._is_midway(), working=lambda: self.world.working)
         with signals, explaining_memory(), ExitStack() as stack:
             folder = on_main(lambda: stack.enter_context(run).folder)
             if checkpoint := on_main(run.restore):
                 self.world.each(lambda: self._restore(checkpoint))  # it may refuse, so nothing has been written yet
+            kept = on_main(run.keep_settings)
             on_main(lambda: self._begin(run))
-            self.config, self._saved = config.replace(output_dir=folder), self.steps if checkpoint else 0
+            self._configure(output_dir=folder, **kept)
+            self._saved = self.steps if checkpoint else 0
+            self.history = on_main(run.history)
+            signals.rescue, signals.close = partial(self._rescue, run), stack.close
             if not checkpoint:
                 before = self._evaluate_into(run)
             elif self._evaluation_is_due() and not on_main(lambda: run.has_evaluation(self.steps)):
@@ -98,7 +106,7 @@ class Loop(ABC):
                     on_main(lambda: run.save(self._checkpoint(), self.save_model))
                     self._saved = self.steps
             folder = on_main(lambda: run.finish(self.save_model))
-            self.config = self.config.replace(output_dir=folder)
+            self._configure(output_dir=folder)
         return Result(folder, self.steps, before, after)
 
     def _begin(self, run: Run) -> None:
@@ -110,6 +118,7 @@ class Loop(ABC):
 
     def _log(self, run: Run, step: Step) -> None:
         self.world.on_main(lambda: run.log(self.steps, step.metrics, step.groups, step.advantages))
+        self.history.append({"step": self.steps} | step.metrics)
 
     def _evaluation_is_due(self) -> bool:
         every = self.config.eval_steps
@@ -126,10 +135,13 @@ class Loop(ABC):
         try:
             yield
         except BaseException:
-            # The other processes may be gone, so this does not wait for them.
-            if self.world.rank == 0 and (self.steps > self._saved or run.was_displaced()) and not self._is_midway():
-                run.save(self._checkpoint(), self.save_model)
-                self._saved = self.steps
-            if self.world.rank == 0 and self._saved:
-                logger.info(f"Step {self._saved} is saved in {run.folder}. Go on with `--resume`.")
+            self._rescue(run)
             raise
+
+    def _rescue(self, run: Run) -> None:
+        """The other processes may be gone, so this does not wait for them."""
+        if self.world.rank == 0 and (self.steps > self._saved or run.was_displaced()) and not self._is_midway():
+            run.save(self._checkpoint(), self.save_model)
+            self._saved = self.steps
+        if self.world.rank == 0 and self._saved:
+            logger.info(f"Step {self._saved} is saved in {run.folder}. Go on with `--resume`.")

@@ -1,6 +1,7 @@
 """What scored groups say about a policy, under TRL's metric names."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,13 @@ import numpy as np
 from ..rollouts import Group, Metrics, Rollouts
 
 _Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
+# The names that a run logs itself. Those that start with `eval_` make a line of the log an evaluation.
+_OURS = re.compile(
+    r"step|epoch|num_tokens|tokens_per_second|step_time|time/(sampling|rewards|update)|eval_.*|pass@\d+"
+    r"|reward(_std|_low|_high)?|frac_reward_zero_std|unscored_ratio|rewards/.*/(mean|std|unscored_ratio)"
+    r"|completions/((mean|min|max)_length|clipped_ratio)|entropy|kl|(value_)?loss|grad_norm|learning_rate"
+    r"|skipped_updates|sampler_gap|clip_ratio/region_mean"
+)
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,11 @@ def describe(rollouts: Rollouts) -> Metrics:
     metrics: Metrics = {}
     if totals := [total for group in groups for total in group.totals]:
         metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
-    for name in scores[0].parts:
+    metrics["unscored_ratio"] = fmean(score.tokens is None for score in scores)
+    for name in dict.fromkeys(name for score in scores for name in score.parts):
         if values := [value for score in scores if (value := score.parts.get(name)) is not None]:
             metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": _std(values)}
+        metrics[f"rewards/{name}/unscored_ratio"] = (len(scores) - len(values)) / len(scores)
     if len(completions) > len(groups):
         metrics["frac_reward_zero_std"] = fmean(not group.varies for group in groups)
     metrics |= {
@@ -60,7 +70,8 @@ def describe(rollouts: Rollouts) -> Metrics:
         "completions/clipped_ratio": fmean(not completion.finished for completion in completions),
         "entropy": fmean([completion.entropy for completion in completions], lengths),
     }
-    return {name: fmean(values) for name, values in rollouts.logged.items() if values} | metrics
+    logged = {name: fmean(values) for name, values in rollouts.logged.items() if values}
+    return {f"logged/{name}" if _OURS.fullmatch(name) else name: value for name, value in logged.items()} | metrics
 
 
 def evaluation(rollouts: Rollouts) -> Evaluation:
@@ -71,11 +82,20 @@ def evaluation(rollouts: Rollouts) -> Evaluation:
         metrics["reward"] = fmean(means)
         if right_or_wrong or len(means) > 1:
             metrics["reward_low"], metrics["reward_high"] = (wilson if right_or_wrong else normal_interval)(means)
-        most = min(map(len, scored))
-        if right_or_wrong and most > 1:
-            for k in sorted({most, *(2**power for power in range(most.bit_length()))}):
-                metrics[f"pass@{k}"] = fmean(pass_at_k(len(totals), int(sum(totals)), k) for totals in scored)
-    return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, groups)
+    return Evaluation({f"eval_{name}": value for name, value in (metrics | _passes(groups)).items()}, groups)
+
+
+def _passes(groups: Sequence[Group]) -> Metrics:
+    """pass@k, if every total is 0 or 1. A total that was partly filled in is neither a pass nor a failure."""
+    measured = [[s.total for s in group.scores if s.total is not None and not s.filled] for group in groups]
+    measured = [totals for totals in measured if totals]
+    most = min(map(len, measured), default=0)
+    if most < 2 or any(total not in (0, 1) for totals in measured for total in totals):
+        return {}
+    return {
+        f"pass@{k}": fmean(pass_at_k(len(totals), int(sum(totals)), k) for totals in measured)
+        for k in sorted({most, *(2**power for power in range(most.bit_length()))})
+    }
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:

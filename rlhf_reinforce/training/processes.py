@@ -12,6 +12,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object, parse_flag_from_env
 from torch import Tensor
 
+from ..boundary import main_thread
 from ..errors import UserError
 from ..runs import show_messages
 
@@ -96,7 +97,10 @@ class World:
             torch.distributed.all_reduce(tensor)
 
     def _gather(self, value: T) -> list[T]:
-        return gather_object([value]) if self.size > 1 else [value]
+        if self.size == 1:
+            return [value]
+        with main_thread.waiting():  # another process may be stuck in a reward
+            return gather_object([value])
 
 
 def _join() -> tuple[torch.device, int, int]:

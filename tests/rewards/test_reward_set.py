@@ -70,13 +70,19 @@ def test_weights_none_and_per_token_rewards_add_up():
     whole = {"use": lambda: [1.0, None, float("nan")], "weight": 2, "name": "whole"}
     each = {"use": lambda: [[0.5, 1.5], [1, 1], None], "weight": -1, "name": "each"}
     result = scores([whole, each], "abc")
-    assert [score.tokens for score in result] == [[-0.5, 0.5], [-1, -1], None]
+    assert [score.tokens for score in result] == [[-0.5, 0.5], [-1, 1], None]  # `whole`'s mean fills its gap
     assert [score.parts for score in result[:2]] == [{"whole": 1, "each": 2}, {"whole": None, "each": 2}]
 
 
 @pytest.mark.parametrize(
     "result",
-    [torch.tensor([1.0, 0.0], requires_grad=True), np.array([1, 0]), [torch.tensor(1.0), np.float32(0)], (True, False)],
+    [torch.tensor([[1.0], [0.0]]), np.array([[1], [0]]), list(torch.tensor([[1.0], [0.0]]))]
+    + [
+        torch.tensor([1.0, 0.0], requires_grad=True),
+        np.array([1, 0]),
+        [torch.tensor(1.0), np.float32(0)],
+        (True, False),
+    ],
 )
 def test_tensors_and_arrays_are_results(result):
     assert totals([lambda: result], "ab") == [1.0, 0.0]
@@ -120,6 +126,48 @@ def test_logged_metrics_and_extras_come_back():
     groups, metrics = rewards.score([Prompt([1], "p")] * 2, [[completion("a")]] * 2, TrainerState())
     assert metrics == {"share": [0.5]}
     assert [group[0].extra for group in groups] == [{"guess": 7}, {"guess": 8}]
+
+
+def test_rewards_may_log_the_same_column_and_values_of_any_kind():
+    def noisy(log_metric, log_extra):
+        for value in (None, float("inf"), float("nan"), 2):
+            log_metric("share", value)
+        log_extra("guess", [{"by": len}])
+        return [0]
+
+    groups, metrics = RewardSet([noisy] * 2, TOKENIZER).score([Prompt([1], "p")], [[completion("a")]], TrainerState())
+    assert metrics == {"share": [2, 2]}
+    assert groups[0][0].extra == dict.fromkeys(["noisy/guess", "noisy_2/guess"], {"by": str(len)})
+
+
+def test_trls_two_accuracy_rewards_work_together(monkeypatch):
+    accuracy = pytest.importorskip("trl.rewards.accuracy_rewards")
+    monkeypatch.setattr(accuracy._grader, "grade", lambda gold, text: (float(text.endswith(gold)), gold, text))
+    both = [accuracy.accuracy_reward, accuracy.reasoning_accuracy_reward]
+    result = scores(both, ["<think>a</think>7", "7", "8"], solution="7")
+    assert [list(score.parts.values()) for score in result] == [[1, 1], [1, 0], [0, 0]]
+    assert [result[1].extra[f"{each.__name__}/answer_parsed"] for each in both] == ["7", "[incomplete reasoning]"]
+
+
+def test_a_response_template_parses_a_chats_completion_as_under_trl():
+    utilities = pytest.importorskip("trl.chat_template_utils")
+    tokenizer, seen = tiny_tokenizer(string.printable), []
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+    tokenizer.response_template = utilities.qwen3_template
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 3}}\n</tool_call>'
+    texts = [
+        "<think>\nso 17\n</think>\n\n18<|im_end|>",
+        f"{call}<|im_end|>",
+        "<tool_call>{</tool_call><|im_end|>",
+        "<think>a",
+    ]
+    ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    group = [Completion(each, [0.0] * len(each), 0.0, each[-1] == tokenizer.eos_token_id) for each in ids]
+    prompt = "<|im_start|>assistant\n"
+    spy = lambda completions: seen.extend(completions) or [0] * 4  # noqa: E731
+    assert totals([spy, "format"], group, prompt, tokenizer) == [1, 0, 0, 0]  # a built-in reward reads the raw text
+    assert seen == [[utilities.parse_response(tokenizer, each, tokenizer.encode(prompt))] for each in ids]
+    assert seen[0][0]["content"] == "18" and seen[1][0]["tool_calls"]
 
 
 def test_async_rewards_run_side_by_side_on_one_loop_even_in_a_notebook():

@@ -97,3 +97,23 @@ def saved_state(folder, step):
 
 def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def at_step(step, act):
+    """The usual reward, which also calls `act` during that step."""
+
+    def vowels_(completions, trainer_state, **_):
+        if trainer_state.global_step + 1 == step:
+            act()
+        return vowels(completions)
+
+    return vowels_
+
+
+def assert_resumes(model_dir, **settings):
+    resumed, unbroken = toy(model_dir, output_dir="run", **settings), toy(model_dir, **settings)
+    resumed.train(resume=True)
+    folder = unbroken.train().folder
+    assert torch.equal(state(resumed), state(unbroken))
+    assert logged_steps("run") == logged_steps(folder)
+    assert logged_steps("run", "eval_reward") == logged_steps(folder, "eval_reward")

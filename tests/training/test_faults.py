@@ -15,27 +15,19 @@ from rlhf_reinforce import Config, Trainer, UserError, runs
 from rlhf_reinforce.engine.policy import Policy
 from rlhf_reinforce.training import signals
 from tests.support.launching import Job
-from tests.support.toy_run import HELD_OUT, ROWS, SETTINGS, lines, logged_steps, saved_steps, state, toy, vowels
-
-
-def at_step(step, act):
-    """The usual reward, which also calls `act` during that step."""
-
-    def vowels_(completions, trainer_state, **_):
-        if trainer_state.global_step + 1 == step:
-            act()
-        return vowels(completions)
-
-    return vowels_
-
-
-def assert_resumes(model_dir, **settings):
-    resumed, unbroken = toy(model_dir, output_dir="run", **settings), toy(model_dir, **settings)
-    resumed.train(resume=True)
-    folder = unbroken.train().folder
-    assert torch.equal(state(resumed), state(unbroken))
-    assert logged_steps("run") == logged_steps(folder)
-    assert logged_steps("run", "eval_reward") == logged_steps(folder, "eval_reward")
+from tests.support.toy_run import (
+    HELD_OUT,
+    ROWS,
+    SETTINGS,
+    assert_resumes,
+    at_step,
+    lines,
+    logged_steps,
+    saved_steps,
+    state,
+    toy,
+    vowels,
+)
 
 
 @pytest.mark.parametrize("number, error", [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])

@@ -244,3 +244,4 @@ def test_a_run_folder_of_format_1_resumes_from_any_location():
     main(["train", recipe, "--output_dir", run, "--resume", "--max_steps", "4"])
     assert lines(run)[: len(before)] == before and logged_steps(run) == [1, 2, 3, 4]
     assert not torch.equal(saved_state(run, 4), flat(saved))
+    assert load_recipe(Path(run, "config.yaml"), Config).missing_reward == "zero"  # the rule that it began with
