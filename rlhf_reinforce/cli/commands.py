@@ -1,6 +1,7 @@
 """What each command does and prints. The heavy imports wait until the cheap checks have passed."""
 
 import os
+import re
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import runs
 from ..config import Config, RewardConfig, Settings
 from ..rollouts import Group, Metrics
+from ..runs.wording import percent
 from .process import import_frozen, tune_process
 
 if TYPE_CHECKING:
@@ -53,7 +55,12 @@ def check_command(config: Config) -> None:
     if seconds < 20:  # start-up work, such as compiling kernels, can be most of a first step
         seconds = trainer.step().metrics["step_time"]
     _say(
-        f"\nIn one trial step, which was not saved:\n  mean reward: {metrics.get('reward', float('nan')):.3g}",
+        f"\nIn one trial step, which was not saved:\n  mean reward: {_mean(metrics, 'reward', '.3g')}",
+        *(
+            f"  completions that `{name}` left unscored: {percent(share)}"
+            for name in parts.rewards.names
+            if (share := metrics[f"rewards/{name}/unscored_ratio"]) > metrics["unscored_ratio"]
+        ),
         f"  groups that carry a signal: {signal} of {len(step.groups)}",
         f"  completions cut off at {config.max_completion_length} tokens: {metrics['completions/clipped_ratio']:.0%}",
         f"  path: {parts.policy.backend.description}, in {str(parts.policy.dtype).removeprefix('torch.')} "
@@ -153,18 +160,26 @@ def _evaluated(trainer: Any) -> str:
 
 
 def _table(columns: dict[str, Metrics]) -> list[str]:
-    def cell(metrics: Metrics, name: str) -> str:
-        interval = name == "eval_reward" and "eval_reward_low" in metrics
-        note = f" ({metrics['eval_reward_low']:.3f} to {metrics['eval_reward_high']:.3f})" if interval else ""
-        return f"{metrics.get(name, float('nan')):.3f}{note}"
-
-    names = list(next(iter(columns.values())))
-    parts = [name for name in names if name.startswith("eval_rewards/") and name.endswith("/mean")]
+    names = list(dict.fromkeys(name for metrics in columns.values() for name in metrics))
+    # Every reward has this figure, even one that scored nothing and so has no mean.
+    parts = [name for name in names if name.startswith("eval_rewards/") and name.endswith("/unscored_ratio")]
+    shown = [name.removesuffix("unscored_ratio") + "mean" for name in parts if len(parts) > 1]
     labels = {"eval_reward": "reward (95% interval)"}
-    labels |= {name: name.removeprefix("eval_") for name in names if "pass@" in name or (name in parts and parts[1:])}
+    labels |= {name: name.removeprefix("eval_") for name in [*shown, *(n for n in names if n.startswith("eval_pass@"))]}
     labels |= {"eval_completions/clipped_ratio": "share cut off", "eval_completions/mean_length": "mean length"}
-    rows = [["", *columns], *([label, *(cell(m, name) for m in columns.values())] for name, label in labels.items())]
-    return ["  " + "".join(f"{text:<28}" for text in row).rstrip() for row in rows]
+    rows = [["", *columns], *([label, *(_mean(m, name) for m in columns.values())] for name, label in labels.items())]
+    widths = [max(28, *(len(text) + 2 for text in column)) for column in zip(*rows, strict=True)]
+    return ["  " + "".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _mean(metrics: Metrics, name: str, form: str = ".3f") -> str:
+    """With its interval, and the share of completions that it leaves out, where it has those."""
+    text = format(metrics[name], form) if name in metrics else "none"
+    if f"{name}_low" in metrics:
+        text += f" ({metrics[f'{name}_low']:.3f} to {metrics[f'{name}_high']:.3f})"
+    beside, is_of_rewards = re.subn(r"(reward|mean|pass@\d+)$", "unscored_ratio", name)
+    share = metrics.get(beside) if is_of_rewards else 0
+    return f"{text}, {percent(share)} unscored" if share else text
 
 
 def _last_message(group: Group) -> str:

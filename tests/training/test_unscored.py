@@ -1,11 +1,15 @@
 """What a reward did not score punishes no one, and is counted and shown."""
 
+import re
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlhf_reinforce.cli import main
 from rlhf_reinforce.rewards.results import combined
-from tests.support.toy_run import HELD_OUT, toy
+from tests.support.toy_run import HELD_OUT, toy, write_recipe
 
 
 def repeating(*values, name, weight=1):
@@ -72,3 +76,28 @@ def test_a_resumed_run_keeps_its_rule_unless_another_is_named(model_dir, asked, 
         resumed = toy(model_dir, [STEADY, PATCHY], output_dir="run", max_steps=steps, **asked)
         resumed.train(resume=True)
         assert resumed.config.missing_reward == rule and resumed.history[-1]["reward"] == rewards
+
+
+SOME = """
+def some(answer): return [1 if each == "0" else None for each in answer]
+def every(answer): return [1] * len(answer)
+def none(answer): return [None] * len(answer)
+"""
+
+
+@pytest.mark.parametrize(
+    "command, rewards, printed",
+    [
+        ("eval", ["some"], r"reward .*1\.000.*80% unscored"),
+        ("eval", ["every", "some"], r"rewards/some/mean +1\.000.*80% unscored"),
+        ("eval", ["none"], r"reward .*none.*100% unscored"),
+        ("train", ["some"], r"reward .*1\.000.*80% unscored.*1\.000.*80% unscored"),
+        ("check", ["none"], r"mean reward: none.*100% unscored"),
+        ("check", ["every", "none"], r"mean reward: 1\n.*`none` left unscored: 100%"),
+    ],
+)
+def test_the_commands_print_the_unscored_share_beside_each_mean(model_dir, capsys, command, rewards, printed):
+    Path("some.py").write_text(SOME)
+    rewards = [f"some.py:{name}" for name in rewards]
+    main([command, write_recipe(".", model_dir, rewards=rewards, eval_dataset="held_out.jsonl", max_steps=1)])
+    assert re.search(printed, capsys.readouterr().out)
