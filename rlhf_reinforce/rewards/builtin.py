@@ -7,7 +7,7 @@ from typing import Any
 import regex
 
 from .math.extract import extracted_answer
-from .math.verifier import equal, gold_answer
+from .math.verifier import gold_answer, verdicts
 from .text import Texts, outside_thinking, whole_texts
 
 log = logging.getLogger(__name__)
@@ -18,24 +18,24 @@ def math_reward(
     answer: Sequence[Any],
     finished: Sequence[bool | None] | None = None,
     prompts: Texts | None = None,
+    log_metric: Callable[[str, float], None] | None = None,
     *,
     skip_unreadable: bool = False,
     **_: Any,
 ) -> list[float | None]:
     """1.0 if the one final answer equals `answer`, else 0.0. None only where `answer` itself cannot be read."""
-    rewards: list[float | None] = []
     texts = whole_texts(completions, prompts)
-    for text, raw, ended in zip(texts, answer, [None] * len(texts) if finished is None else finished, strict=True):
-        if (gold := gold_answer(raw)) is None:
-            rewards.append(None)
-        else:
-            given = extracted_answer(text, ended)
-            rewards.append(float(given is not None and equal(gold, given)))
-    if None in rewards and not skip_unreadable:
-        log.warning(
-            "The gold answer %.80r cannot be read, so its completions go unscored.", answer[rewards.index(None)]
-        )
-    return rewards
+    golds = [gold_answer(unwrapped(each)) for each in answer]
+    rows = enumerate(zip(golds, texts, [None] * len(texts) if finished is None else finished, strict=True))
+    pairs = {i: (gold, given) for i, (gold, text, ended) in rows if gold and (given := extracted_answer(text, ended))}
+    right = dict(zip(pairs, verdicts(list(pairs.values())), strict=True))
+    if None in golds and not skip_unreadable:
+        log.warning("The gold answer %.80r cannot be read, so its completions go unscored.", answer[golds.index(None)])
+    if timeouts := sum(verdict is None for verdict in right.values()):
+        log.warning("math-verify ran out of time on %d of %d answers, which score 0.", timeouts, len(texts))
+    if log_metric:
+        log_metric("math_timeouts", timeouts)
+    return [float(right.get(i) is True) if gold else None for i, gold in enumerate(golds)]
 
 
 def exact_match_reward(
@@ -44,12 +44,18 @@ def exact_match_reward(
     """1.0 if the reply, or what its one pair of answer tags holds, is `answer`, outer whitespace aside."""
     fold = str.casefold if ignore_case else str
     rewards: list[float | None] = []
-    for text, gold in zip(whole_texts(completions, prompts), answer, strict=True):
+    for text, gold in zip(whole_texts(completions, prompts), map(unwrapped, answer), strict=True):
         reply = outside_thinking(text)
         if reply.count("<answer>") == reply.count("</answer>") == 1:
             reply = reply.partition("<answer>")[2].partition("</answer>")[0]
         rewards.append(float(fold(reply.strip()) == fold(str(gold).strip())) if is_text(gold) else None)
     return rewards
+
+
+def unwrapped(gold: Any) -> Any:
+    """Some data sets keep each gold answer in a list of one. A longer list could be parts or alternatives."""
+    gold = gold.tolist() if hasattr(gold, "tolist") and gold.ndim else gold
+    return gold[0] if isinstance(gold, list | tuple) and len(gold) == 1 else gold
 
 
 def is_text(gold: Any) -> bool:
@@ -63,7 +69,11 @@ def format_reward(
     pattern: str = r"\A\s*<think>(?!.*<think>)(?>.*?</think>)(?!.*</think>)\s*\S",
     **_: Any,
 ) -> list[float]:
-    """1.0 if `pattern` is found; `.` matches line ends too. By default: one thinking block, then a reply."""
+    """1.0 if `pattern` is found; `.` matches line ends too. By default: one thinking block, then a reply.
+
+    Only a pattern that names the reasoning gets to see it.
+    """
+    sees_reasoning = regex.search(r"(?i)think|thought|reason|channel|inner_|to=self", pattern)
 
     def found(text: str) -> bool:
         try:
@@ -71,7 +81,9 @@ def format_reward(
         except TimeoutError:  # a pattern can backtrack without end on repetitive text
             return False
 
-    return [float(found(text)) for text in whole_texts(completions, prompts)]
+    return [
+        float(found(text if sees_reasoning else outside_thinking(text))) for text in whole_texts(completions, prompts)
+    ]
 
 
 def length_reward(completion_ids: Sequence[list[int]], *, target: int = 0, scale: float = 100, **_: Any) -> list[float]:

@@ -4,7 +4,7 @@ import logging
 from typing import Any, Protocol
 
 from ..errors import UserError
-from .builtin import exact_match_reward, is_text, math_reward
+from .builtin import exact_match_reward, is_text, math_reward, unwrapped
 from .math.verifier import readable
 from .specs import Reward
 
@@ -29,7 +29,7 @@ def check_gold_answers(reward: Reward, rows: Table, most: int) -> None:
     answers = rows.column("answer")
     usable, stride = (readable, (len(answers) - 1) // most + 1) if reward.function is math_reward else (is_text, 1)
     tried = range(0, len(answers), stride)
-    if not (bad := [i for i in tried if not usable(answers[i])]):
+    if not (bad := [i for i in tried if not usable(unwrapped(answers[i]))]):
         return
     report = f"Reward `{reward.name}` cannot read {len(bad)} of {len(tried)}{' sampled' * (stride > 1)} gold answers:\n"
     report += "".join(f"  {rows.where(i)}: {answers[i]!r:.80}\n" for i in bad[:5])

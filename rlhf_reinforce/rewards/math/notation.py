@@ -14,75 +14,59 @@ MODIFIERS = (
 )
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-NUMBER_WORDS = {word: n for n, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
-NUMBER_WORDS |= {
-    f"{tens} {ones}".removesuffix(" zero"): 10 * n + m
-    for n, tens in enumerate(_TENS.split(), 2)
-    for m, ones in enumerate(_SMALL.split()[:10])
-}
+_NAMES = f"{_SMALL} seventeen eighteen nineteen".split()
+_NAMES += [f"{tens} {ones}".removesuffix(" zero") for tens in _TENS.split() for ones in _NAMES[:10]]
+_NUMBER_WORDS = {name: number for number, name in enumerate(_NAMES)}
 
 # Not Unicode's NFKC, which would also turn 3² into 32.
-_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
-    {"。": ". ", "、": ", ", "\u3000": " "}
-)
+FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: " ", ord("。"): ". ", ord("、"): ", "}
 _SYMBOLS = str.maketrans(
     {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"√": r"\sqrt ", "²": "^2", "³": "^3", "°": r"^\circ", "½": r"\frac12", "¼": r"\frac14", "¾": r"\frac34"}
-    | dict.fromkeys("€£¥₹", r"\$")
+    | {"≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", **dict.fromkeys("€£¥₹", r"\$")}
 )
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"(?<=\d)(?:\{,\}|,\\!|\\,|\\ |[ \u202f\u2009])\s?(?=\d{3}(?!\d))", ","),
-        (r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[!()\[\]]|\*\*(?!\d)|(?<![\w)])\*\*|`", ""),
-        (r"(?<!\\)\\(?:[,;: ]|q?quad)|~", " "),
-        (r"\\[dt]frac", r"\\frac"),
-        (r"\\frac\s*(?:(\d)|\{([^{}]*)\})\s*(?:(\d)|\{([^{}]*)\})", r"\\frac{\1\2}{\3\4}"),
-        (r"\\sqrt\s*(\d+)", r"\\sqrt{\1}"),
-        (r"([_^])\{(\d|\\circ)\}", r"\1\2"),
-        (r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}", r" \1 "),
-        (r"\b(?:negative|^minus) ", "-"),
-        (r"\s+", " "),
-    ]
-]
-_MEASURES = {
-    name: re.compile(rf"(?<![a-z])(?:{pattern})s?(?![a-z])")
-    for name, pattern in {
-        "%": "%|percent",
-        "$": r"\$|dollar",
-        "°": "circ|degree",
-        "mm": "mm|millimet(?:er|re)",
-        "cm": "cm|centimet(?:er|re)",
-        "km": "km|kilomet(?:er|re)",
-        "m": "m|met(?:er|re)",
-        "kg": "kg|kilogram",
-        "g": "g|gram",
-        "ft": "ft|foot|feet",
-        "in": "inch|inche",
-        "h": "h|hr|hour",
-        "min": "min|minute",
-        "s": "sec|second",
-        "¢": "cent",
-        "mi": "mile",
-    }.items()
+_TEXT = r"\\(?:text(?:bf|rm|it)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}"
+_REWRITES = {
+    r"(?<=\d)(?:\{,\}|,\\!|\\,|\\ |[ \u202f\u2009])\s?(?=\d{3}(?!\d))": ",",
+    r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[!()\[\]]|\*\*(?!\d)|(?<![\w)])\*\*|`": "",
+    r"(?<!\\)\\(?:[,;: ]|q?quad)|~": " ",
+    r"\\[dt]?frac\s*(?:(\d)|\{([^{}]*)\})\s*(?:(\d)|\{([^{}]*)\})": r"\\frac{\1\2}{\3\4}",
+    r"\\sqrt\s*(\d+)": r"\\sqrt{\1}",
+    r"([_^])\{(\d|\\circ)\}": r"\1\2",
+    r"\\([nlg]e)q?(?:slant)?(?![a-z])": r"\\\1q ",
+    r"\\mid(?:dle ?\|)?(?![a-z])": "|",
+    _TEXT: r" \1 ",
+    r"(?<=[\d}]) ?\\approx ?[\d.]+\s*$": "",  # the same value, rounded
+    r"\b(?:negative|^minus) ": "-",
+    r"\s+": " ",
 }
-_UNIT_WORD = rf"(?!(?:{MODIFIERS}|not|and)\b)(?:[A-Za-z]{{3,}}|[ckm][mgl]|ft|in|lb|oz|hr|sq|of|mL|[mghsL])\b"
-_UNIT = re.compile(
-    rf"(?<=[\d}}])(?: ?\\?%| ?percent| ?\^\\circ(?: ?[CF])?|[ck][mg])?(?:[ /]{_UNIT_WORD}(?: ?\^[23])?){{0,4}}$"
+_MEASURES = (  # each well-known unit, with its other names
+    r"%|percent \$|dollar cent circ|degree mm|millimet(?:er|re) cm|centimet(?:er|re) km|kilomet(?:er|re) "
+    r"m|met(?:er|re) kg|kilogram g|gram ft|foot|feet inche? mile h|hr|hour min|minute sec|second"
 )
+_MEASURE = re.compile(rf"(?<![a-z])(?:({_MEASURES.replace(' ', ')|(')}))s?(?![a-z])")
+PERCENT = 1  # its place among them
+_UNIT_WORD = rf"(?!(?:{MODIFIERS}|not|and)\b)(?:[A-Za-z]{{3,}}|[ckm][mgl]|ft|in|lb|oz|hr|sq|of|mL|[mghsL])\b\.?"
+_NOTE = rf" \((?!.*\b(?:{MODIFIERS}|or|not)\b)(?=.*[A-Za-z]{{2}}|[mghsL]\))[A-Za-z .'-]+\)"  # 12 (pears)
+_SIGN = r" ?\\?%| ?percent| ?\^\\circ(?: ?[CF])?|[ck][mg]"
+_UNIT = re.compile(rf"(?<=[\d}}])(?:{_SIGN})?(?:[ /]{_UNIT_WORD}(?: ?\^[23])?){{0,4}}(?:{_NOTE})?$")
+_ALGEBRA = re.compile(r"[\w})] ?[-+]|(?<![\\A-Za-z\d])\d*[A-Za-z](?! ?=|-?\d)")  # a sum, or an unknown
+LETTER = r"\b(?:[B-H]\b|A\b(?! [a-z]))"  # a choice, and not the article
+_OPTION = re.compile(rf"\(?([A-J])(?:\)|[.:](?= )|$) ?(?![-+*/^] |or\b)((?:(?!{LETTER}).)*)")
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<decimal>{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?: (?P<scale>{'|'.join(SCALES)}))?"
     r"|(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac\{(?P<top>\d+)\}\{(?P<bottom>\d+)\}|(?P<over>\d+) ?/ ?(?P<under>\d+)))",
     re.IGNORECASE,
 )
-_PLAIN = re.compile(r"-?(?:[0-9]{1,100}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,30})(?:\.[0-9]{1,100})?")
+is_plain = re.compile(r"-?(?:[0-9]{1,100}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,30})(?:\.[0-9]{1,100})?").fullmatch
 
 
 class Answer(NamedTuple):
     latex: str  # without its unit
     number: Fraction | None = None
-    measure: str | None = None  # its unit, if that is a well-known one
+    measure: int | None = None  # which well-known unit it has
+    spelling: str = ""  # with its unit, and without spaces
 
     @property
     def key(self) -> Fraction | str:
@@ -92,38 +76,41 @@ class Answer(NamedTuple):
     @property
     def words(self) -> str | None:
         """A name or a choice such as `(B)`. As algebra, it would equal its anagrams."""
-        found = re.fullmatch(r"\(?([A-E]|[^\W\d_]{3,}(?: [^\W\d_]+)*|[Nn]o(?: [a-z]+)*)\)?", self.latex)
+        found = re.fullmatch(r"\(?([A-J]|[^\W\d_]{3,}(?: [^\W\d_]+)*|[Nn]o(?: [a-z]+)*)\)?", self.latex)
         return found[1].lower() if found else None
 
-
-def is_plain(text: str) -> bool:
-    return _PLAIN.fullmatch(text) is not None
-
-
-def half_width(text: str) -> str:
-    return text if text.isascii() else text.translate(_FULL_WIDTH)
-
-
-def spelled(text: str) -> int | None:
-    """The number below 100 that the whole text spells in English."""
-    return NUMBER_WORDS.get(text.lower().replace("-", " "))
+    @property
+    def option(self) -> tuple[str | None, "Answer"]:
+        """The letter and the value of a choice such as `(C) 14`. Either may be missing."""
+        found = _OPTION.fullmatch(self.latex)
+        return (found[1], read(found[2])) if found else (None, self)
 
 
 @lru_cache(maxsize=2**14)
-def read(text: str) -> Answer:
-    if is_plain(text):
-        return Answer(text, Fraction(text.replace(",", "")))
-    text = text.translate(_SYMBOLS)
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+def read(written: str) -> Answer:
+    if (plain := is_plain(written)) or len(written) > MAX_LENGTH:
+        return Answer(written, Fraction(written.replace(",", "")) if plain else None)
+    text = written.translate(_SYMBOLS)
+    for pattern, replacement in _REWRITES.items():
+        text = re.sub(pattern, replacement, text)
     money = "$" if r"\$" in text or text.count("$") == 1 else ""
     text = re.sub(r"\\?\$", "", text).strip().removesuffix(".").strip()
-    if (number := spelled(text)) is not None:
+    if (number := _NUMBER_WORDS.get(text.lower().replace("-", " "))) is not None:
         return Answer(str(number), Fraction(number))
-    unit = found[0] if (found := _UNIT.search(text)) else ""
-    text = text.removesuffix(unit)
-    measure = next((name for name, pattern in _MEASURES.items() if pattern.search(money + " " + unit.lower())), None)
-    return Answer(text, _number(re.sub(r"^[A-Za-z] ?= ?|^\(([^(),]*)\)$", r"\1", text)), measure)
+    value = text.removesuffix(unit := _unit(text, written))
+    measure = _MEASURE.search(f"{money} {unit.lower()}")
+    bare = re.sub(r"^[A-Za-z] ?= ?|^[({]([^(),]*)[)}]$", r"\1", value)
+    return Answer(value, _number(bare), measure.lastindex if measure else None, text.replace(" ", ""))
+
+
+def _unit(text: str, written: str) -> str:
+    """Letters that are not set as text may be unknowns, as in `5 - 3 m`, `\\frac12 g` and `$3 m$`."""
+    if not (found := _UNIT.search(text)):
+        return ""
+    value, unit = text[: found.start()], found[0]
+    one_letter = len(unit.strip()) == 1 and ("\\" in value or written.endswith("$"))
+    marked = re.match(r" ?[\\%^]", unit) or re.search(_TEXT, written)
+    return unit if marked or not (one_letter or _ALGEBRA.search(value)) else ""
 
 
 def _number(text: str) -> Fraction | None:

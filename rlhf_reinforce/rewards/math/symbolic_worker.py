@@ -1,12 +1,16 @@
-"""The script behind `symbolic.py`. Each line holds one expression to parse or two to compare; the reply is 1 or 0."""
+"""The script behind `symbolic.py`. It reads a `Question` from each line, and writes a `Reply`, both as JSON."""
 
+import faulthandler
 import json
 import logging
+import os
 import re
 import signal
 import sys
 import warnings
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import combinations
 from typing import Any
@@ -16,7 +20,7 @@ from latex2sympy2_extended.latex2sympy2 import NormalizationConfig, latex2sympy,
 from math_verify import verify
 from math_verify.grader import is_assignment_relation, is_equation, should_treat_as_complex
 
-SECONDS = 2  # of processor time per question, so a busy machine gives the same rewards
+SECONDS = 2  # for each question
 # With `units`, 2m would equal 2.
 _NORMALIZE = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
 _DECIMAL = re.compile(r"(\d*)\.(?=\d|\\overline)(\d*)(?:\\overline\{(\d+)\})?")
@@ -66,19 +70,44 @@ def equal(gold: Any, given: Any) -> bool:
     return not differ(gold, given) and verify(gold, given, numeric_precision=300, timeout_seconds=None)
 
 
+def usual_forms(gold: Any, given: Any) -> list[str]:
+    """The ways to write the answer that leave no arithmetic undone."""
+    forms = [gold.doit()]
+    for rewrite in (sympy.expand, sympy.factor):
+        with suppress(Exception):  # neither takes every kind of set or relation
+            forms.append(rewrite(forms[0]))
+    if len(gold.free_symbols) > 1:  # such a formula has many fair arrangements, so only its numbers must be worked out
+        forms.append(given.doit())
+    return [sympy.latex(form) for form in forms]
+
+
+@contextmanager
+def time_limit() -> Iterator[None]:
+    """Ends the process, even inside C code or with no parent left."""
+    if hasattr(signal, "setitimer"):  # processor time, so that a busy machine gives the same rewards
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)
+        yield
+    else:  # Windows has no such timer, and goes by the clock
+        with open(os.devnull, "w") as nowhere:
+            faulthandler.dump_traceback_later(SECONDS, exit=True, file=nowhere)
+            yield
+            faulthandler.cancel_dump_traceback_later()
+
+
 def main() -> None:
     logging.disable()
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Windows, Ctrl-C reaches every process of the console
     replies, sys.stdout = sys.stdout, sys.stderr
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code or with no parent left
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, SECONDS)
-        try:
-            parsed = [parse(latex) for latex in json.loads(line)]
-            reply = len(parsed) == 1 or equal(*parsed)
-        except Exception:  # the parser and sympy raise all kinds on what is not maths
-            reply = False
-        print(int(reply), file=replies, flush=True)
+        *latex, wants_forms = json.loads(line)
+        same, forms = False, []
+        with time_limit(), suppress(Exception):  # the parser and sympy raise all kinds on what is not maths
+            gold, given = map(parse, latex)
+            same = bool(equal(gold, given))
+            forms = usual_forms(gold, given) if same and wants_forms else []
+        print(json.dumps([same, forms]), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,85 +1,109 @@
-"""Reads gold answers, and decides whether an answer equals one."""
+"""Reads gold answers, and decides whether an answer is a finished value that equals one."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Number
 from typing import Any
 
-from . import symbolic
 from .extract import extracted_answer
-from .notation import MAX_LENGTH, Answer, half_width, is_plain, read
+from .notation import FULL_WIDTH, MAX_LENGTH, PERCENT, Answer, is_plain, read
+from .symbolic import Question, Reply, replies
 
-_SOLUTION = re.compile(r"\\boxed|\\fbox|####|<answer>|[Aa]nswer(?: is|:)|^A:", re.MULTILINE)
-_PLACEHOLDER = re.compile(r"n/?a|nan|null|none|unknown|tbd|todo|inf", re.IGNORECASE)
-_NUMERAL = re.compile(r"(?<![\w\\])\d[\dA-F]*_")  # 52_8, whose base math-verify ignores
+_SOLUTION = re.compile(r"\\boxed|\\fbox|####|<answer>|[Aa]nswer(?: is|:)|^A:|\b(?<![\\{])[A-Za-z]{2,} .*\.\Z", re.M)
 _ANY_MARK = re.compile(r'[\\#\["]|<[a-z|/]')
-_BEYOND_ARITHMETIC = re.compile(r"[=^!]|\\(?!times|cdot|div)")
-_UNDONE = re.compile(r"\\(?:sum|prod|i+nt|lim)(?![a-z])")
-_OPTION = re.compile(r"\(?([A-E])\) *(.+)")
-_ATOM = re.compile(r"\\(?:pi|infty)\b|(?<![\\A-Za-z])[a-ce-z](?![A-Za-z(])|(?<![\d.])\d+(?:\.\d+)?")
-_COMPOUND = re.compile(r"\\frac\{-?1\}\{1\}|\\sqrt\{1\}|1\^\{-?1\}|\(-?1\)|1[-+/^]?1")
+_PLACEHOLDER = re.compile(r"n/?a|nan|null|none|unknown|tbd|todo|inf|not ?found|(\\text\{)?proof\W*", re.IGNORECASE)
+_NO_VALUE = re.compile(r"^\W*$|(?<!\^)[-+*/=^_]$|(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|\d (?=\().*[ (][a-z]{4}.*\)$")
+_BASE = re.compile(r"(?<![\w\\])\d[\dA-F]*_")  # 52_8, whose base math-verify ignores
+
+# One number, however many digits it takes: a fraction, a repeating decimal, or scientific notation.
+_NUMERAL = re.compile(
+    r"(?:[\d.]+ ?(?:\\times|\\cdot|\*) ?)?10\^(?:\d+|\{ ?-?\d+ ?\})|\d* ?\\frac\{-?\d+\}\{-?\d+\}"
+    r"|(?<![\^_])\d+ ?/ ?\d+(?![\d.^])|\d*\.\d*\\overline(?:\d|\{\d+\})|[\d.]+"
+)
+_CALCULUS = re.compile(r"\\(?:sum|prod|i+nt|lim)(?![a-z])|\\frac\{d\}")
+_FUNCTION = re.compile(r"sin|cos|tan|cot|sec|csc|log|ln|binom|choose|gcd|lcm|floor|ceil|max|min|det|mod|Gamma|[!|]")
+_OPERATOR = re.compile(r"\\sqrt|(?<=[\w})!]) ?(?:[-+]|\\pm)|(?<=\d) ?(?:\\times|\\cdot|\*) ?(?=\d)")
+_EQUALS = r"=(?![^{]*\})"  # not the one in \sum_{n=1}
 
 
 def readable(gold: Any) -> bool:
     """Answers quickly for a number, alone or after working that marks no other answer, as GSM8K has them."""
     working, _, last = str(gold).rpartition("\n#### ")
-    quick = is_plain(last) and working.isascii() and not _ANY_MARK.search(working)
-    return quick or gold_answer(gold) is not None
+    return bool(is_plain(last) and working.isascii() and not _ANY_MARK.search(working) or gold_answer(gold))
 
 
 def gold_answer(gold: Any) -> Answer | None:
-    """From a number, bare LaTeX or a worked solution. None if it cannot be read."""
-    return _gold_answer(half_width(str(gold)).strip()) if isinstance(gold, str | Number) else None
+    """From a number, bare LaTeX or a worked solution. None if it is no value, or would not match itself in a box."""
+    return _gold_answer(str(gold).translate(FULL_WIDTH).strip()) if isinstance(gold, str | Number) else None
 
 
 @lru_cache(maxsize=2**14)
 def _gold_answer(gold: str) -> Answer | None:
-    marked = _SOLUTION.search(gold) or gold.endswith(".") and re.search(r"(?<![\\{\w])[A-Za-z]{2,} ", gold)
-    text = extracted_answer(gold, True) if marked else gold
+    text = extracted_answer(gold, True) if _SOLUTION.search(gold) else gold
     if not text or len(text) > MAX_LENGTH or _PLACEHOLDER.fullmatch(text):
         return None
     answer = read(text)
-    if answer.number is not None:
+    if answer.number is not None or answer.option[0] or answer.words and ("\\text" in text or text.count(" ") < 2):
         return answer
-    if answer.words:
-        return answer if "\\text" in text or len(text.split()) <= 2 else None
-    prose = re.search(r"(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}", answer.latex)
-    return answer if not prose and (_is_simple(answer.latex) or symbolic.parses(answer.latex)) else None
+    closed = sum(map(answer.latex.count, "([")) == sum(map(answer.latex.count, ")]"))
+    boxed = extracted_answer(rf"\boxed{{{text}}}") == text
+    return answer if closed and boxed and not _NO_VALUE.search(answer.latex) else None
 
 
-def _is_simple(latex: str) -> bool:
-    """Whether it is well-formed school algebra, as most gold answers are. The parser takes far longer to say so."""
-    shape, changes = _ATOM.sub("1", latex).replace(" ", ""), 1
-    while changes:
-        shape, changes = _COMPOUND.subn("1", shape)
-    return re.fullmatch(r"-?1(?:,-?1)*|\(-?1(?:,-?1)+\)", shape) is not None
+def verdicts(pairs: Sequence[tuple[Answer, str]]) -> list[bool | None]:
+    """Whether each answer, as written, is its gold answer. None where math-verify ran out of time."""
+    judged = [_judged(gold, read(text)) for gold, text in pairs]
+    found = replies(each for each in judged if isinstance(each, Question))
+    return [_verdict(each, found[each]) if isinstance(each, Question) else each for each in judged]
 
 
-def equal(gold: Answer, text: str) -> bool:
-    given = read(text)
+def _judged(gold: Answer, given: Answer) -> bool | Question:
+    """The verdict if structure decides it, or else what to ask math-verify."""
     if gold.measure and given.measure and gold.measure != given.measure:
+        return False
+    (gold_letter, gold_value), (letter, value) = gold.option, given.option
+    if gold_letter and letter:
+        return gold_letter == letter and len({gold_value.number, value.number} - {None}) < 2
+    if gold_letter or letter:  # "(C) 14" is one guess, whichever kind is asked for
+        return gold.key == given.key or bool(gold_value.latex and value.latex) and _judged(gold_value, value)
+    if _is_undone(result := _result(given.latex, gold.latex)) and not _is_undone(gold.latex):
         return False
     if gold.key == given.key:
         named = [answer.latex[0] for answer in (gold, given) if "=" in answer.latex]
         return len(set(named)) < 2  # x = 5 is not y = 5
-    if (option := _OPTION.fullmatch(given.latex)) and read(option[2]).number is not None:
-        return equal(gold, option[1] if gold.words else option[2])  # "(C) 14": one guess, whichever kind is asked for
     if gold.number is not None and given.number is not None:
-        return _as_share(gold) == _as_share(given)
-    if gold.number is not None and not _BEYOND_ARITHMETIC.search(given.latex):
-        return False  # or copying "37 * 48" from the question would earn full marks
-    if _UNDONE.search(re.split(r"=(?![^{]*\})", given.latex)[-1]) and not _UNDONE.search(gold.latex):
-        return False  # likewise a series or an integral, on which sympy often runs out of time
-    if gold.words or given.words or _NUMERAL.search(f"{gold.latex} {given.latex}"):
+        return gold.number / 100 ** (gold.measure == PERCENT) == given.number / 100 ** (given.measure == PERCENT)
+    if gold.spelling and gold.spelling == given.spelling:  # the m of "3 m" may be a unit or an unknown
+        return True
+    last = read(re.split(_EQUALS, given.latex)[-1])
+    if gold.number is not None and last.number != gold.number and not _NUMERAL.fullmatch(last.latex.lstrip("-")):
+        return False  # only a number is a finished form of a number
+    if gold.words or given.words or _BASE.search(f"{gold.latex} {given.latex}"):
         return False
-    return symbolic.equal(_latex(gold), _latex(given))
+    gold_latex, latex = (each.latex if each.number is None else str(each.number) for each in (gold, given))
+    return Question(gold_latex, latex, gold.number is None and _steps(result) > _steps(gold.latex))
 
 
-def _as_share(answer: Answer) -> Any:
-    return answer.number / 100 if answer.number and answer.measure == "%" else answer.number
+def _verdict(question: Question, reply: Reply) -> bool | None:
+    """An equal answer is finished if it takes no more steps than some usual form of the gold answer."""
+    most = max((_steps(read(form).latex) for form in reply.forms), default=0)
+    return reply.equal and (not question.wants_forms or _steps(_result(question.given, question.gold)) <= most)
 
 
-def _latex(answer: Answer) -> str:
-    return (
-        answer.latex if answer.number is None else rf"\frac{{{answer.number.numerator}}}{{{answer.number.denominator}}}"
-    )
+def _result(latex: str, gold: str) -> str:
+    """Without the working that leads up to it."""
+    return re.sub(rf"{_EQUALS}[^,]*(?==)" if re.search(_EQUALS, gold) else f"[^,]*{_EQUALS}", "", latex)
+
+
+def _is_undone(latex: str) -> bool:
+    """Whether it holds a series, an integral or the like, or a division that comes out whole, as 36/2 does."""
+    fractions = (read(each.strip()).number for each in _NUMERAL.findall(latex) if "/" in each or "frac" in each)
+    return bool(_CALCULUS.search(latex)) or any(each is not None and each.denominator == 1 for each in fractions)
+
+
+def _steps(latex: str) -> int:
+    """Counts numbers, operations and repeats of an unknown. A function counts thrice: sin 45 is more than √2/2."""
+    shape, numbers = _NUMERAL.subn("0", re.sub(r"_\d|\{\w*matrix\}", "", latex))
+    repeats = len(unknowns := re.findall(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", shape))) - len(set(unknowns))
+    return numbers + repeats + len(_OPERATOR.findall(shape)) + 3 * len(_FUNCTION.findall(shape))

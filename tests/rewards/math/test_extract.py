@@ -1,22 +1,9 @@
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from decimal import Decimal
-
-import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf_reinforce.rewards import extracted_answer, math_reward
-from rlhf_reinforce.rewards.math import symbolic, verifier
-
-TOWER = r"\boxed{9^{9^{9^{9^{9}}}}}"
-ENDLESS = r"\boxed{(99999^{99999})^{99999}}"
-
-
-def reward(text, gold, finished=None):
-    return math_reward(completions=[text], answer=[gold], finished=[finished])[0]
+from rlhf_reinforce.rewards import extracted_answer
+from tests.support.grading import reward
 
 
 @pytest.mark.parametrize(
@@ -33,7 +20,7 @@ def reward(text, gold, finished=None):
         r"\boxed{\text{eighteen}}",
         '{"answer": 18}',
         '```json\n{"steps": "9 * 2", "answer": "$18", "eggs": 9}\n```',
-        r'{"answer": "\\frac{36}{2}"}',
+        r'{"answer": "\\text{18}"}',
         "Answer: (C) 18",
         r"\boxed{18}. The correct option is (C).",
         r"\boxed{\textbf{(C)}\ 18}",
@@ -211,47 +198,6 @@ def test_a_bold_answer_beats_the_working():
 
 
 @pytest.mark.parametrize(
-    ("answer", "gold"),
-    [
-        ("1,000", 1000.0),
-        (r"10{,}080", r"10,\!080"),
-        ("18", "She sells 9 * 2 = <<9*2=18>>18.\n#### 18"),
-        ("3", r"We get $1 + 2 = \boxed{3}$."),
-        ("0.00001", 1e-5),
-        ("2.5", Decimal("2.50")),
-        (r"1.8 \text{ million}", "1800000"),
-        ("0.5", r"\frac12"),
-        ("-1.8", r"-1\frac{4}{5}"),
-        (r"50\%", "0.5"),
-        (r"50\%", "50"),
-        ("90", r"90^\circ"),
-        ("15", r"15\mbox{ cm}^2"),
-        ("5", "x=5"),
-        ("B", r"\text{(B)}"),
-        ("evelyn", r"\text{Evelyn}"),
-        ("2^{10}", 1024),
-        (r"\sqrt{2}\sqrt{3} - \sqrt{6}", 0),
-        (r"\sin^2 x + \cos^2 x - 1", 0),
-        (r"0.\overline{3}", r"\frac13"),
-        (r"\sqrt{8}", r"2\sqrt2"),
-        (r"\frac{1}{\sqrt{3}}", r"\frac{\sqrt{3}}{3}"),
-        (r"0.5\pi", r"\frac{\pi}{2}"),
-        ("(x+1)^2", "x^2+2x+1"),
-        ("7i - 2", "-2 + 7i"),
-        ("y = 3 + 2x", "y = 2x + 3"),
-        ("7, 3, 5", "3, 5, 7"),
-        ("(1.5, -13)", r"\left( \frac{3}{2}, -13 \right)"),
-        (r"(3,\infty) \cup (-\infty,2)", r"(-\infty, 2) \cup (3, \infty)"),
-        (r"1+\sqrt{19}, 1-\sqrt{19}", r"1 \pm \sqrt{19}"),
-        (r"\begin{pmatrix} 0.2 \\ -3.6 \end{pmatrix}", r"\begin{pmatrix} 1/5 \\ -18/5 \end{pmatrix}"),
-        ("4210_5", "4210_{5}"),
-    ],
-)
-def test_other_spellings_of_the_gold_answer_count(answer, gold):
-    assert reward(rf"\boxed{{{answer}}}", gold) == 1.0
-
-
-@pytest.mark.parametrize(
     ("text", "gold"),
     [
         (r"The answer is $2\sqrt{2}$.", r"\sqrt{8}"),
@@ -326,46 +272,6 @@ def test_several_choices_get_no_credit(text):
     assert [reward(text, gold, True) for gold in "BC"] == [0.0, 0.0]
 
 
-@pytest.mark.parametrize(
-    ("a", "b"),
-    [
-        (r"\frac{1}{2^{60}}", r"\frac{1}{2^{61}}"),
-        (r"\frac{1}{2^{99}}", r"\frac{1}{2^{98}}"),
-        (r"\frac{1}{2^{9999}}", r"\frac{1}{2^{9998}}"),
-        (r"(1, \frac{1}{2^{99}})", r"(1, \frac{1}{2^{98}})"),
-        (r"2 \times 10^{-7}", "0.0000001"),
-        ("5, 7, 9", "1, 2, 9"),
-        (r"\pm 6", "6"),
-        ("0.333333", r"\frac13"),
-        ("12345678901234567890", "12345678901234567891"),
-        ("52_8", "52"),
-        ("(-2,1)", "1,-2"),
-        ("(1,2)", "(2,1)"),
-        ("(3,4]", "(3,4)"),
-        ("5x - 7y + 4 = 0", "0"),
-        ("x = 5", "y = 5"),
-        ("2k", "2"),
-        (r"5 \text{ cm}", r"5 \text{ km}"),
-        (r"\text{east}", r"\text{seat}"),
-    ],
-)
-def test_unequal_answers_are_unequal_both_ways(a, b):
-    assert reward(rf"\boxed{{{a}}}", b) == reward(rf"\boxed{{{b}}}", a) == 0.0
-
-
-@pytest.mark.parametrize(
-    "gold", ["", " ", None, float("nan"), "N/A", "???", "2 +", "(1, 2", r"\frac{1}{", "see the next page", [1, 2]]
-)
-def test_an_unreadable_gold_answer_leaves_the_completion_unscored(gold, caplog):
-    assert math_reward(completions=[rf"\boxed{{{gold}}}", "18"], answer=[gold, gold]) == [None, None]
-    assert "cannot be read" in caplog.text
-
-
-@given(st.integers(-(10**30), 10**30), st.sampled_from([r"\boxed{{{:,}}}", "#### {}", "She has {:,} left.", "**{}**"]))
-def test_whole_numbers_compare_exactly(number, form):
-    assert [reward(form.format(number), number + step) for step in (-1, 0, 1)] == [0, 1, 0]
-
-
 PARTS = [r"\boxed{", "}", "{", "$", "**", "#### ", "<answer>", "</answer>", "<think>", "</think>", "answer is ", "\n"]
 PARTS += ["1", ".", ",", " ", "=", "/0", r"\frac", "\\", r"\[", "(", "not ", "a ", "٣", "\ud800", "\x00", "<<", "e999"]
 
@@ -380,81 +286,70 @@ def test_endless_repetition_scores_zero(part):
     assert reward(part * 50_000, 18, True) == reward("The answer is " + part * 300, 18, True) == 0.0
 
 
-@pytest.mark.parametrize("in_thread", [False, True])
-def test_a_tower_of_powers_gets_no_credit_and_the_next_answer_does(in_thread):
-    symbolic.equal.cache_clear()
-    batch = {"completions": [TOWER, r"\boxed{\sqrt{324}}"], "answer": [18, 18]}
-    with ThreadPoolExecutor(1) as pool:
-        assert (pool.submit(math_reward, **batch).result() if in_thread else math_reward(**batch)) == [0.0, 1.0]
+@pytest.mark.parametrize(
+    ("question", "gold"),
+    [
+        ("Compute $99^2+99+1$.", "9901"),
+        (r"Evaluate $\log_3 81$.", "4"),
+        (r"Simplify $\sqrt{72}$.", r"6\sqrt2"),
+        (r"Write $\frac{7}{20}$ as a decimal.", "0.35"),
+        ("Factor $xy + 3y + 2x + 6$.", "(x+3)(y+2)"),
+        ("What is $37 \\cdot 48$?", "1776"),
+        ("Tom had 7 pens and lost none. Find how many of the 7 he has.", "7"),
+        ("Which is even?\n(A) 3\n(B) 5\n(C) 8", "C"),
+        ("Which is even?\nA. 3\nB. 5\nC. 8", "8"),
+        ("Which is even? (A) 3 (B) 5 (C) 8", "8"),
+    ],
+)
+def test_repeating_the_question_is_no_answer(question, gold):
+    assert reward(question, gold, True) == 0.0
+    assert reward(f"{question}\nIt is \\boxed{{{gold}}}.", gold, True) == 1.0
 
 
 @pytest.mark.parametrize(
-    "answer",
+    "text",
     [
-        r"\binom{10^{9}}{10^{8}}",
-        r"\Gamma(10^{9})",
-        r"\sum_{n=1}^{10^{9}} \frac{1}{n}",
-        r"\prod_{n=1}^{10^{6}} (n+1)",
-        r"\int_0^1 \frac{\sin x}{x^5+x+1} dx",
-        r"\sum_{n=1}^{4} n",
+        r"\boxed{-3} \quad \text{and} \quad \boxed{5}",
+        r"\[ \boxed{5} \qquad\text{or}\qquad \boxed{-3} \]",
+        r"\( x_1 = \boxed{-3} \), \( x_2 = \boxed{5} \)",
+        "$$\\boxed{-3}$$\n\nand\n\n$$\\boxed{5}$$",
+        r"$\boxed{x = -3}$; $\boxed{x = 5}$",
+        r"The roots are \boxed{-3} and \boxed{5}. In short, \boxed{-3, 5}.",
     ],
 )
-def test_huge_values_and_sums_left_undone_are_refused_without_losing_the_worker(answer):
-    assert reward(r"\boxed{\binom{5}{2}}", 10) == reward(r"\boxed{\sum_{n=1}^{4} n}", r"\sum_{k=1}^{4} k") == 1.0
-    assert symbolic.parses("x")
-    worker = symbolic._worker.process
-    assert reward(rf"\boxed{{{answer}}}", 10) == 0.0
-    assert symbolic._worker.process is worker
+def test_joined_boxes_are_one_list_and_none_of_its_parts(text):
+    assert [reward(text, gold) for gold in ("-3, 5", "-3", "5", "-3, 5, 7")] == [1, 0, 0, 0]
 
 
-def test_a_worker_that_runs_out_of_time_is_replaced():
-    assert reward(r"\boxed{\sqrt{49}}", 7) == 1.0
-    busy = symbolic._worker.process.pid
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(reward, ENDLESS, 18).result() == 0.0
-    assert not psutil.pid_exists(busy)
-    assert reward(r"\boxed{\sqrt{64}}", 8) == 1.0
-
-
-def test_threads_get_their_own_replies():
-    with ThreadPoolExecutor(4) as pool:
-        rewards = list(pool.map(lambda n: reward(rf"\boxed{{\sqrt{{{n * n}}}}}", n + n % 2), range(20, 40)))
-    assert rewards == [1.0, 0.0] * 10
-
-
-def test_an_unguarded_script_runs_once_and_nothing_imports_torch(tmp_path, pytestconfig):
-    (tmp_path / "torch.py").write_text("print('torch was imported', file=__import__('sys').stderr)")
-    (tmp_path / "script.py").write_text(
-        "import sys\n"
-        "from rlhf_reinforce.rewards import math_reward\n"
-        r"print(math_reward(completions=[r'\boxed{\sqrt{4}}'], answer=[2]), 'sympy' in sys.modules)"
-    )
-    environment = {"PYTHONPATH": f"{tmp_path}:{pytestconfig.rootpath}"}
-    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, env=environment)
-    assert (done.stdout, done.stderr) == ("[1.0] False\n", "")
-
-
-PIECES = [
-    "so",
-    " ",
-    "\n",
-    "<<2*3=6>>",
-    "<",
-    "<think>",
-    "[THINK]",
-    "<answer>",
-    "</answer>",
-    r"\boxed{",
-    "}",
-    "#### ",
-    "7",
-]
-
-
-@given(
-    st.lists(st.sampled_from([*PIECES, "The answer is ", '{"answer": ', "A:", "＃", "**", "."]), max_size=8),
-    st.sampled_from(["18", "-1,250.5", "0", "x +", ""]),
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"\boxed{-3} is wrong and \boxed{5} is right.",
+        r"\boxed{-3}, \boxed{5}, \boxed{7}",
+        r"\boxed{-3} and \boxed{5}. Or else \boxed{-3} and \boxed{7}.",
+        r"\boxed{-3} and \boxed{5}. So \boxed{5}.",
+        r"\boxed{-3} and not \boxed{5}",
+    ],
 )
-def test_the_quick_reading_of_a_worked_gold_answer_agrees_with_the_full_one(working, last):
-    gold = f"{''.join(working)}\n#### {last}"
-    assert verifier.readable(gold) == (verifier.gold_answer(gold) is not None)
+def test_more_boxes_buy_no_more_guesses(text):
+    assert [reward(text, gold) for gold in ("-3, 5", "-3, 7", "-3", "5")] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [
+        *(rf"\boxed{{{inside}}}" for inside in ("", r"\phantom{2}", r"\quad", r"\ ", "?", "...", r"\text{}")),
+        *(r"\boxed{\text{your answer}}", r"\boxed{\square}", r"\boxed{\hspace{1cm}}", r"\boxed{\phantom{18}}"),
+        *("<answer></answer>", "<answer> answer here </answer>"),
+    ],
+)
+def test_a_blank_echoed_from_the_question_is_neither_an_answer_nor_a_second_one(blank):
+    assert reward(rf"Fill in ${blank}$. It is \boxed{{18}}.", 18) == reward(f"{blank}\nThe answer is 18.", 18) == 1.0
+    assert reward(blank, 18, True) == 0.0
+
+
+@pytest.mark.parametrize(
+    "text", ["The answer is (D) a falling tide.", "<answer>D. A falling tide</answer>", "**Answer: D) 5 metres**"]
+)
+def test_a_choice_may_come_with_its_text(text):
+    assert [reward(text, gold, True) for gold in "DAC"] == [1, 0, 0]
