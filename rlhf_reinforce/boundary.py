@@ -172,6 +172,8 @@ def _switches() -> dict[str, Switch]:
             # Naming even the CPU as the default would send every torch call through Python.
             "device": (torch.get_default_device, lambda to: torch.set_default_device(None if to.type == "cpu" else to)),
         }
+        if torch.cuda.is_initialized():  # a judge may sit on another card
+            switches["card"] = (torch.cuda.current_device, torch.cuda.set_device)
     return switches
 
 

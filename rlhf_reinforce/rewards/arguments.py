@@ -59,6 +59,8 @@ class Arguments:
 
     def for_user(self, name: str) -> Any:
         """A copy for each reward and each completion, since a reward may well sort a list or append to a chat."""
+        if name == "completion_ids":  # the largest by far, and known to be flat
+            return [list(completion.ids) for completion in self.completions]
         return replace(self._state) if name == "trainer_state" else copied(self._original(name))
 
     def _original(self, name: str) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlhf_reinforce.boundary import Boundary
 from rlhf_reinforce.training import metrics
 from tests.support.launching import Job
 from tests.support.toy_run import HELD_OUT, ROWS, at_step, lines, logged_steps, saved_steps, state, toy, vowels
@@ -132,6 +133,18 @@ def test_what_a_reward_file_sets_on_import_holds_for_its_rewards(model_dir):
         "    return [os.path.exists('rw.py') and not torch.is_grad_enabled()] * len(completions)\n"
     )
     assert [toy(model_dir, "own/rw.py:at_home").step().metrics["reward"] for _ in range(2)] == [1, 1]
+
+
+def test_a_judge_keeps_its_card_and_the_run_its_own(monkeypatch):
+    chosen, boundary = [0], Boundary()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: chosen[-1])
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    with boundary.running("A judge"):
+        torch.cuda.set_device(1)
+    with boundary.running("A judge"):
+        pass
+    assert chosen == [0, 1, 0, 1, 0]
 
 
 def test_a_script_that_has_switched_gradients_off_still_trains(model_dir):

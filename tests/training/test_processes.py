@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tests.support.toy_run import (
     ROWS,
     SETTINGS,
     SGD,
+    at_step,
     distance,
     flat,
     has_vowel,
@@ -154,6 +156,24 @@ def run_mishaps(model_dir):
         toy(model_dir, reward, output_dir="crash").train()
 
     @attempt
+    def one_exits():
+        toy(model_dir, at_step(3, sys.exit if rank else int), output_dir="one_exits").train()
+
+    @attempt
+    def what_rewards_see():
+        seen = []
+
+        def reward(completions, trainer_state, log_extra):
+            seen.append(([line["step"] for line in trainer_state.log_history], trainer_state.is_world_process_zero))
+            log_extra("unpicklable", [lambda: None] * len(completions))
+            return [None if rank else 1] * len(completions)
+
+        for steps in (1, 3):
+            trainer = toy(model_dir, reward, output_dir="seen", max_steps=steps)
+            trainer.train(resume=True)
+        return seen[-1], trainer.history[-1]["unscored_ratio"]
+
+    @attempt
     def missing_file():
         toy(model_dir, rows="absent.jsonl" if rank else ROWS)
 
@@ -237,6 +257,15 @@ def test_a_crash_on_one_process_ends_all_with_its_message_and_saves_the_last_ste
     assert isinstance(second, KeyError)
     assert isinstance(first, UserError) and str(first) == "Process 1 failed. KeyError: 'no such judge'"
     assert saved_steps(mishaps["folder"] / "crash") == [2]
+
+
+def test_sys_exit_on_one_process_is_a_failure_of_all(mishaps):
+    assert all("Reward `vowels_` called `sys.exit()`" in str(error) for error in mishaps["one_exits"])
+    assert saved_steps(mishaps["folder"] / "one_exits") == [2]
+
+
+def test_every_process_has_the_whole_history_and_counts_what_any_left_unscored(mishaps):
+    assert mishaps["what_rewards_see"] == ((([1, 2], True), 0.5), (([1, 2], False), 0.5))
 
 
 @pytest.mark.parametrize(
