@@ -79,7 +79,7 @@ class Loop(ABC):
         with signals, explaining_memory(), ExitStack() as stack:
             folder = on_main(lambda: stack.enter_context(run).folder)
             if checkpoint := on_main(run.restore):
-                self.world.each(lambda: self._restore(checkpoint))  # it may refuse, so nothing has been written yet
+                self.world.each(partial(self._restore, checkpoint))  # it may refuse, so nothing has been written yet
             kept = on_main(run.keep_settings)
             on_main(lambda: self._begin(run))
             self._configure(output_dir=folder, **kept)
