@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rlhf_reinforce import Config
 from rlhf_reinforce.runs import diagnose
@@ -156,3 +158,37 @@ def test_a_fault_that_outlasts_a_change_of_the_rewards_is_found_again():
     (before,) = diagnose(history(constant(0), steps=35), CONFIG, changes)
     (again,) = diagnose(history(constant(0), steps=40), CONFIG, changes)
     assert (before.step, before.over, again.step, again.over) == (10, 31, 40, None)
+
+
+def test_a_mostly_unscored_evaluation_is_no_peak_to_fall_from():
+    lines = history(ramp(0.1, 0.9, 120), held_out=between(10, 10, 1.0, 0.4))
+    assert holding(lines) == ["overfitting"]
+    next(line for line in lines if line.get("eval_reward") == 1)["eval_unscored_ratio"] = 0.9
+    assert holding(lines) == []
+
+
+SHARES = ("frac_reward_zero_std", "completions/clipped_ratio", "unscored_ratio", "rewards/a/unscored_ratio")
+SIZES = ("reward", "reward_std", "entropy", "kl", "skipped_updates", "eval_reward", "eval_reward_low")
+METRICS = st.fixed_dictionaries(
+    {},
+    optional=dict.fromkeys(SHARES, st.sampled_from([None, 0, 0.5, 1]))
+    | dict.fromkeys(SIZES, st.sampled_from([None, 0, 1e-30, 2, 3e38, -3e38])),
+)
+
+
+@given(st.lists(st.tuples(METRICS, st.integers(1, 30)), max_size=8), st.integers(1, 60))
+def test_no_series_of_metrics_can_make_the_diagnosis_end_a_run(stretches, change):
+    series = [metrics for metrics, length in stretches for _ in range(length)]
+    lines = [
+        {"step": step} | {name: value for name, value in metrics.items() if name.startswith("eval_") == evaluated}
+        for step, metrics in enumerate(series, 1)
+        for evaluated in (False, True)
+    ]
+    for finding in diagnose(lines, CONFIG, [Change(change, {}, {"reward": change, "eval_reward": change})]):
+        assert finding.step <= (finding.over or len(series)) <= len(series) and "nan" not in finding.message.split()
+
+
+def test_a_fall_late_in_a_long_run_is_found_soon():
+    lines = history(through((1, 0.1), (40, 0.8), (903, 0.8), (904, 0.1)), steps=950)
+    (finding,) = diagnose(lines, Config(max_steps=1000))
+    assert finding.name == "collapse" and 904 < finding.step <= 920

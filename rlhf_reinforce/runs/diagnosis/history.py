@@ -2,13 +2,14 @@
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from math import nan
+from math import isfinite, isnan, nan
 from typing import Any
 
 from ..logs import Line, is_evaluation, unscored
 from .levels import Level, Levels, has_gained, rise
 
 OPENING, RECENT, WINDOW, LONG = 5, 10, 20, 40  # steps
+MUCH_UNSCORED, LITTLE_UNSCORED = 0.25, 0.1  # shares of the completions
 _WATCHED = ("frac_reward_zero_std", "completions/clipped_ratio", "entropy", "kl", "skipped_updates")
 
 
@@ -32,17 +33,26 @@ class History:
 
     def add(self, line: Line) -> None:
         if is_evaluation(line):
-            self.first_evaluation, self.evaluation = self.first_evaluation or line, line
-            if line.get("eval_reward") is not None and not value(self.best, "eval_reward") >= line["eval_reward"]:
-                self.best, self.at_best = line, self.lately if len(self.rewards) > 1 else None
-            return
+            self._add_evaluation(line)
+        else:
+            self._add_step(line)
+
+    def _add_evaluation(self, line: Line) -> None:
+        self.evaluation = line
+        if isnan(reward := value(line, "eval_reward")) or unscored(line) >= MUCH_UNSCORED:
+            return  # it is no yardstick for later ones
+        self.first_evaluation = self.first_evaluation or line
+        if not self.best or reward > self.best["eval_reward"]:
+            self.best, self.at_best = line, self.lately if len(self.rewards) > 1 else None
+
+    def _add_step(self, line: Line) -> None:
         self.lines.append(line)
         if len(self.opening) < OPENING:
             self.opening.append(line)
         for name in _WATCHED:
             self._columns[name].append(value(line, name))
         self._columns["unscored_ratio"].append(unscored(line))
-        if line.get("reward") is not None:
+        if isfinite(value(line, "reward")):
             self.rewards.add(line["step"], line["reward"], line.get("reward_std") or 0.0)
             for length in (RECENT, LONG):
                 if len(self.rewards) >= length:
@@ -54,7 +64,7 @@ class History:
 
     def values(self, name: str, steps: int, ago: int = 0) -> list[float]:
         """A metric in the last `steps` steps, or in those that ended `ago` steps back."""
-        return [each for each in list(self._columns[name])[-steps - ago : -ago or None] if each == each]
+        return [each for each in list(self._columns[name])[-steps - ago : -ago or None] if not isnan(each)]
 
     def mean(self, name: str, steps: int, ago: int = 0) -> float:
         return _mean(self.values(name, steps, ago))

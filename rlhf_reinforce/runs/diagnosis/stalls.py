@@ -3,7 +3,7 @@
 from ..logs import unscored
 from ..wording import figure, percent
 from .fault import Fault
-from .history import OPENING, RECENT, WINDOW, History
+from .history import LITTLE_UNSCORED, MUCH_UNSCORED, OPENING, RECENT, WINDOW, History
 from .levels import has_gained
 
 _CHECK_REWARDS = "Read the samples, and check that the data has what the reward needs and that any judge is answering."
@@ -13,9 +13,9 @@ class Unscored(Fault):
     name, past = "unscored", "many completions got no reward"
 
     def find(self, run: History) -> str | None:
-        for steps, limit in ((3, 0.9), (WINDOW, 0.25)):
+        for steps, limit in ((3, 0.9), (WINDOW, MUCH_UNSCORED)):
             share = run.mean("unscored_ratio", steps)
-            if share >= limit and len(run.lines) >= steps and run.mean("unscored_ratio", 3) >= 0.25:
+            if share >= limit and len(run.lines) >= steps and run.mean("unscored_ratio", 3) >= MUCH_UNSCORED:
                 return (
                     f"Completions go unscored: in {run.span(steps)}, every one of `rewards` gave None to "
                     f"{percent(share)} of them. These teach nothing, and are left out of the mean. {_CHECK_REWARDS}"
@@ -23,7 +23,7 @@ class Unscored(Fault):
         return None
 
     def is_over(self, run: History) -> bool:
-        return run.mean("unscored_ratio", RECENT) < 0.1
+        return run.mean("unscored_ratio", RECENT) < LITTLE_UNSCORED
 
 
 class UnscoredEvaluation(Fault):
@@ -31,7 +31,7 @@ class UnscoredEvaluation(Fault):
     in_evaluation = True
 
     def find(self, run: History) -> str | None:
-        if (share := unscored(run.evaluation)) < 0.25:
+        if (share := unscored(run.evaluation)) < MUCH_UNSCORED:
             return None
         return (
             f"The evaluation of step {run.evaluation['step']} left {percent(share)} of its completions unscored, so "
@@ -39,7 +39,7 @@ class UnscoredEvaluation(Fault):
         )
 
     def is_over(self, run: History) -> bool:
-        return unscored(run.evaluation) < 0.1
+        return unscored(run.evaluation) < LITTLE_UNSCORED
 
 
 class SilentReward(Fault):

@@ -8,11 +8,12 @@ from ...config import Settings
 from ..changes import Change, Rescaling
 from ..logs import Line, is_evaluation
 from .fault import Fault
-from .history import WINDOW, History
+from .history import RECENT, WINDOW, History
 from .stalls import NoSignal, SilentReward, SkippedUpdates, Unscored, UnscoredEvaluation
 from .symptoms import CutOff, EntropyCollapse, KLRunaway
 from .trends import Collapse, Flat, Overfitting
 
+EVERY_STEP_UNTIL = 300
 # A cause comes before what it explains.
 _FAULTS = (
     *(Unscored, UnscoredEvaluation, SilentReward, SkippedUpdates, NoSignal),
@@ -67,10 +68,16 @@ class Watch:
         if self._rescaling.begins_with(line):
             self._start_anew(step, in_evaluation)
         self._history.add(line)
+        if not (in_evaluation or self._is_due(step)):
+            return []
         for fault in self._faults:
             if fault.in_evaluation == in_evaluation and (finding := self._follow(fault, step)):
                 news.append(finding)
         return news
+
+    def _is_due(self, step: int) -> bool:
+        """Each refresh of the report diagnoses the whole run, so a long one is not judged at every step."""
+        return step <= EVERY_STEP_UNTIL or step % RECENT == 0 or step == self._settings.get("max_steps")
 
     def _follow(self, fault: Fault, step: int) -> Finding | None:
         name, holds = fault.name, self._holds(fault.name)
