@@ -111,6 +111,15 @@ def test_a_slow_rise_gets_half_of_the_run_to_show():
     assert holding(lines, Config(max_steps=60)) == ["flat"] and holding(lines, Config(max_steps=200)) == []
 
 
+@pytest.mark.parametrize(
+    ("accuracy", "verdict"), [(constant(0.3), "Too few steps for a full diagnosis."), (LEARNS, "No fault diagnosed.")]
+)
+def test_a_run_that_may_yet_prove_flat_is_not_called_free_of_faults(accuracy, verdict):
+    watch = Watch(dict(CONFIG))
+    assert not [news for line in history(accuracy, steps=40) for news in watch.see(line)]
+    assert watch.verdict() == verdict
+
+
 def test_a_rising_evaluation_outweighs_a_flat_training_reward():
     assert holding(history(constant(0.3), held_out=ramp(0.2, 0.7, 50))) == []
 

@@ -214,7 +214,7 @@ def test_a_run_stored_by_the_first_release_is_shown(show):
         *("Entropy per token", "KL per token", "Loss", "Value loss", "Gradient norm", "Learning rate"),
         *("Seconds by stage", "Tokens a second"),
     ]
-    assert page.texts(".run .verdict") == ["Most faults take 20 steps to diagnose."]
+    assert page.texts(".run .verdict") == ["Too few steps for a full diagnosis."]
     assert len(page.texts("#marks button")) == 2 and "advantage" in page.texts(".completion")[-1]
 
 

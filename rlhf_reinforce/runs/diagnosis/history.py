@@ -80,6 +80,9 @@ class History:
     def lately(self) -> Level:
         return self.rewards.last(RECENT)
 
+    def has_ended(self) -> bool:
+        return self.lines[-1]["step"] == self.setting("max_steps")
+
     def is_improving(self) -> bool:
         half = min(len(self.rewards), WINDOW) // 2
         return rise(self.rewards.last(half, ago=half), self.rewards.last(half)) > 2

@@ -10,6 +10,12 @@ from .levels import Level, rise
 EARLIEST_FLAT, LATEST_FLAT = 30, 100  # steps
 
 
+def is_too_early_to_be_flat(run: History) -> bool:
+    """A slow rise takes time to show, so a run has half of its steps for it."""
+    steps, halfway = len(run.rewards), (run.setting("max_steps") or 0) / 2
+    return steps < EARLIEST_FLAT or (steps < min(halfway, LATEST_FLAT) and not run.has_ended())
+
+
 class Flat(Fault):
     name, past = "flat", "reward was not rising"
     explained_by = (
@@ -18,13 +24,12 @@ class Flat(Fault):
     )
 
     def find(self, run: History) -> str | None:
-        steps, planned = len(run.rewards), run.setting("max_steps") or 0
-        # A slow rise takes time to show, so a run has half of its steps, and the benefit of the doubt until its end.
-        ended = run.lines[-1]["step"] == planned
-        if steps < EARLIEST_FLAT or (steps < min(planned / 2, LATEST_FLAT) and not ended):
+        if is_too_early_to_be_flat(run):
             return None
-        if self._evidence(run) > (2 if ended else 1) or self._evaluation_rose(run):
+        # Until its end, a run has the benefit of the doubt.
+        if self._evidence(run) > (2 if run.has_ended() else 1) or self._evaluation_rose(run):
             return None
+        steps = len(run.rewards)
         before, after = run.rewards.first(steps // 2), run.rewards.last(steps // 2)
         was, now = figures(before.mean, after.mean)
         return (

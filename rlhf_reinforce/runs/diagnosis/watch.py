@@ -11,7 +11,7 @@ from .fault import Fault
 from .history import RECENT, WINDOW, History
 from .stalls import NoSignal, SilentReward, SkippedUpdates, Unscored, UnscoredEvaluation
 from .symptoms import CutOff, EntropyCollapse, KLRunaway
-from .trends import Collapse, Flat, Overfitting
+from .trends import Collapse, Flat, Overfitting, is_too_early_to_be_flat
 
 EVERY_STEP_UNTIL = 300
 # A cause comes before what it explains.
@@ -55,11 +55,11 @@ class Watch:
 
     def verdict(self) -> str | None:
         """What can be said of a run in which no fault holds. A reward model's training is not diagnosed."""
-        scored = len(self._history.rewards)
-        if not scored or any(map(self._holds, self._found)):
+        run = self._history
+        if not run.rewards or any(map(self._holds, self._found)):
             return None
-        if scored < WINDOW:
-            return f"Most faults take {WINDOW} steps to diagnose."
+        if len(run.rewards) < WINDOW or (is_too_early_to_be_flat(run) and not run.has_learned()):
+            return "Too few steps for a full diagnosis."
         return "No fault holds now." if self._found else "No fault diagnosed."
 
     def see(self, line: Line) -> list[Finding]:
@@ -77,7 +77,7 @@ class Watch:
 
     def _is_due(self, step: int) -> bool:
         """Each refresh of the report diagnoses the whole run, so a long one is not judged at every step."""
-        return step <= EVERY_STEP_UNTIL or step % RECENT == 0 or step == self._settings.get("max_steps")
+        return step <= EVERY_STEP_UNTIL or step % RECENT == 0 or self._history.has_ended()
 
     def _follow(self, fault: Fault, step: int) -> Finding | None:
         name, holds = fault.name, self._holds(fault.name)
