@@ -45,7 +45,7 @@ def test_too_many_evaluations_are_thinned_too(monkeypatch):
     monkeypatch.setattr(contents, "SAMPLE_BYTES", 12_000)
     (run,) = report_data(logged_run("run", steps(500, {"reward": float}, every=1, reward=float)))["runs"]
     evaluated = steps_shown(run, "eval")
-    assert (len(evaluated), evaluated[0], evaluated[-1]) == (samples.LEAST_STEPS["eval"], 0, 500)
+    assert (len(evaluated), evaluated[0], evaluated[-1]) == (samples.LEAST_EVALUATIONS, 0, 500)
     assert run["logged"] == {"eval": 501, "train": 500}
 
 
@@ -68,7 +68,7 @@ def test_a_message_with_more_than_text_is_shown_whole():
 def test_a_flood_of_logged_names_is_counted_and_does_not_crowd_out_the_rest():
     data = report_data(logged_run("run", ({"step": n, f"task {n}": 1.0, "entropy": 1.0} for n in range(1, 101))))
     titles = [chart["title"] for chart in data["charts"]]
-    assert titles[-1] == "Entropy per token" and len(titles) == charts.MAX_OTHER_CHARTS + 1
+    assert titles[0] == "Entropy per token" and len(titles) == charts.MAX_OTHER_CHARTS + 1
     assert data["uncharted"] == 100 - charts.MAX_OTHER_CHARTS
 
 

@@ -241,6 +241,6 @@ def test_figures_start_anew_where_a_resume_changed_the_rewards(show):
         "reward 0.010 step 31 → 0.265 mean of steps 53 to 60",
         "eval_reward 0.100 step 40 → 0.300 step 60",
     ]
-    assert page.texts(".change")[0].startswith("A resume at step 31 changed rewards. Earlier values of reward and")
+    assert page.texts(".change")[0].startswith("A resume at step 31 changed rewards. Values of reward and")
     assert len(page.each(".shapelayer path", "1")) == 2 and not page.texts(".finding")
     assert "private text" not in Path("page.html").read_text("utf-8")

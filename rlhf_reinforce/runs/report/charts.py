@@ -50,22 +50,23 @@ def choose_charts(run_names: Sequence[str], runs: Sequence[Curves]) -> tuple[lis
         and not (_SHOWN_UNLESS_ZERO.fullmatch(metric) and all(run.is_zero(metric) for run in runs))
     ]
     groups, left_out = _grouped(sorted(metrics, key=lambda metric: metric.startswith("eval_")))
-    if len(runs) == 1:
-        return [_chart(title, [_line(runs[0], m, m, i) for i, m in enumerate(own)]) for title, own in groups], left_out
     charts = []
     for title, own in groups:
+        if len(runs) == 1:
+            charts.append(_chart(title, [_line(runs[0], metric, metric, style) for style, metric in enumerate(own)]))
+            continue
         for metric in own:
-            lines = [_line(run, metric, run_names[i], i) for i, run in enumerate(runs) if metric in run]
+            lines = [_line(run, metric, run_names[style], style) for style, run in enumerate(runs) if metric in run]
             charts.append(_chart(title, lines, metric if len(own) > 1 and metric != title else None))
     return charts, left_out
 
 
 def _grouped(metrics: list[str]) -> tuple[list[tuple[str, list[str]]], int]:
     """Each title with its metrics. What is not known here, such as a value from `log_metric`, goes by its name."""
-    known: dict[str, list[str]] = {title: [] for title in _RESULTS | _DETAILS}
+    patterns = _RESULTS | _DETAILS
+    known: dict[str, list[str]] = {title: [] for title in patterns}
     rewards: dict[str, list[str]] = {}
     others: dict[str, list[str]] = {}
-    patterns = _RESULTS | _DETAILS
     for metric in metrics:
         if title := next((title for title, pattern in patterns.items() if re.fullmatch(pattern, metric)), None):
             known[title].append(metric)
@@ -76,8 +77,8 @@ def _grouped(metrics: list[str]) -> tuple[list[tuple[str, list[str]]], int]:
     groups = [
         *((title, known[title]) for title in _RESULTS),
         *(rewards.items() if len(rewards) > 1 else ()),  # a single reward is the total
-        *list(others.items())[:MAX_OTHER_CHARTS],
         *((title, known[title]) for title in _DETAILS),
+        *list(others.items())[:MAX_OTHER_CHARTS],
     ]
     return [group for group in groups if group[1]], max(len(others) - MAX_OTHER_CHARTS, 0)
 

@@ -8,21 +8,24 @@ from typing import Any
 from .. import logs
 from ..logs import Line
 
-# Long texts are shortened before fewer steps than these are shown.
-LEAST_STEPS = {"eval": 100, "train": 10}
+LEAST_EVALUATIONS, LEAST_STEPS = 100, 10  # long texts are shortened before fewer than these are shown
 TEXT_LIMITS = (16_000, 8000, 4000, 2000, 1000, 500, 250)  # characters
 
 
 def choose_samples(path: Path, room: int) -> dict[str, Any]:
     """About `room` bytes of groups in the order of their steps, and how many steps of each split were logged."""
-    index, groups, logged = logs.index_samples(path), [], {}
-    for split, share in (("eval", 2), ("train", 1)):
-        spans, own_room = list(index[split].values()), room // share
-        size = sum(map(len, spans))
-        count = max(LEAST_STEPS[split], len(spans) * own_room // max(size, 1))
-        own, used = _fitted(list(logs.read_spans(path, _evenly(spans, count))), own_room)
-        groups, room, logged[split] = groups + own, max(room - used, room // 2), len(spans)
-    return {"samples": sorted(groups, key=lambda group: group["step"]), "logged": logged}
+    index = logs.index_samples(path)
+    evaluated, used = _chosen(path, list(index["eval"].values()), LEAST_EVALUATIONS, room // 2)
+    trained, _ = _chosen(path, list(index["train"].values()), LEAST_STEPS, max(room - used, room // 2))
+    return {
+        "samples": sorted(evaluated + trained, key=lambda group: group["step"]),
+        "logged": {split: len(spans) for split, spans in index.items()},
+    }
+
+
+def _chosen(path: Path, spans: list[range], least: int, room: int) -> tuple[list[Line], int]:
+    fitting = len(spans) * room // max(sum(map(len, spans)), 1)
+    return _fitted(list(logs.read_spans(path, _evenly(spans, max(fitting, least)))), room)
 
 
 def _evenly(spans: list[range], count: int) -> list[range]:

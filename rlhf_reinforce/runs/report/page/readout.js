@@ -41,6 +41,8 @@ function followPointer(card, plot, shownLines) {
     const steps = points.map((point) => point.x);
     const nearest = steps.reduce((a, b) => (Math.abs(b - pointer) < Math.abs(a - pointer) ? b : a));
     showReadout(readout, shownLines(), nearest);
+    const [from, to] = plot.layout.xaxis.range;
+    readout.classList.toggle("left", nearest > (from + to) / 2); // away from the pointer
   });
   plot.on("plotly_unhover", () => (readout.hidden = true));
 }

@@ -36,10 +36,12 @@ function addFigure(parent, { name, ends }) {
 }
 
 function addChange(card, { step, settings, rescaled }) {
-  const changed = settings.length ? `changed ${settings.join(", ")}` : "changed the rewards";
   const metrics = Object.keys(rescaled).join(" and ");
-  const effect = metrics && ` Earlier values of ${metrics} do not compare with later ones; the charts mark the step.`;
-  add(card, "p", "change note", `A resume at step ${step} ${changed}.${effect}`);
+  const sentences = [
+    settings.length && `A resume at step ${step} changed ${settings.join(", ")}.`,
+    metrics && `Values of ${metrics} from before step ${step} do not compare with later ones, so the charts mark it.`,
+  ];
+  add(card, "p", "change note", sentences.filter(Boolean).join(" "));
 }
 
 function addFinding(card, { step, message, over }) {
