@@ -15,6 +15,7 @@ from . import checkpoints, logs
 from .changes import Change, read_changes
 from .files import atomic
 from .provenance import require_base
+from .wording import figure, percent
 
 _NOT_THE_MODEL = (checkpoints.MANIFEST, checkpoints.RECORD, checkpoints.SHARDS, "adapter_*", "README.md")
 
@@ -99,7 +100,7 @@ def _card(record: dict[str, Any], run: Path) -> str:
             start = since.get("eval_reward" if name.startswith("eval_") else "reward", 0)
             lines = [line for line in history if line.get(name) is not None and line["step"] >= start]
             if lines and "/" not in name:
-                cells = [f"{line[name]:.3f} (step {line['step']})" for line in (lines[0], lines[-1])]
+                cells = [_cell(line, name) for line in (lines[0], lines[-1])]
                 rows.append(f"| `{name}` | {' | '.join(cells)} |\n")
     recipe = {name: _public(value) for name, value in settings.items() if name != "output_dir"}
     return (
@@ -110,6 +111,11 @@ def _card(record: dict[str, Any], run: Path) -> str:
         "`eval_` figures are on the evaluation set; `_low` and `_high` bound a 95% interval.\n\n"
         f"{''.join(map(_described, changes))}## Recipe\n\n{indent(yaml.safe_dump(recipe, sort_keys=False), '    ')}"
     )
+
+
+def _cell(line: logs.Line, name: str) -> str:
+    left_out = f", {percent(share)} unscored" if (share := logs.unscored(line)) else ""
+    return f"{figure(line[name])} (step {line['step']}{left_out})"
 
 
 def _described(change: Change) -> str:

@@ -12,6 +12,7 @@ from ..rollouts import Group
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 GROUPS_PER_STEP = 2
+MUCH_UNSCORED = 0.25  # a mean that leaves out this share of the completions does not stand for them all
 Line = dict[str, Any]
 _STEP = re.compile(rb'\{"step": ?(\d+)')
 _EVALUATION_SAMPLE = re.compile(rb'\{"step": ?\d+, ?"split": ?"eval"')

@@ -40,7 +40,7 @@ class Run:
 
     def __init__(self, settings: Settings, resume: Resume = False) -> None:
         self._settings, self._resume = settings, resume
-        self._evaluations: dict[int, float] = {}
+        self._evaluations: dict[int, tuple[bool, float]] = {}
         self._unreported = self._displaced = False
 
     def __enter__(self) -> Self:
@@ -215,7 +215,8 @@ class Run:
 
     def _remember(self, line: logs.Line) -> list[Finding]:
         if line.get("eval_reward") is not None:
-            self._evaluations[line["step"]] = line["eval_reward"]
+            # A mean that leaves much of the set out ranks below any that does not.
+            self._evaluations[line["step"]] = (logs.unscored(line) < logs.MUCH_UNSCORED, line["eval_reward"])
         return self._watch.see(line)
 
     def _report(self) -> None:

@@ -34,7 +34,7 @@ def trained(targets="all-linear", kind="llama", size=0.1, dtype=torch.float32, *
     with Run(Config(model="base", output_dir="run", system_prompt="```\n<script>")) as run:
         run.begin()
         for step, score in enumerate([0.125, 0.5, 0.75]):
-            run.log(step, {"eval_reward": score})
+            run.log(step, {"eval_reward": score, "eval_unscored_ratio": 0.2 * (step == 1)})
             if step == 1:
                 run.save(Checkpoint(step, {"moment": torch.ones(2)}, {}), write_model)
         run.finish(write_model)
@@ -83,7 +83,7 @@ def test_the_card_states_the_recipe_and_the_results_of_the_exported_step(tmp_pat
     trained()
     final, earlier = (export(source, source + "-out") / "README.md" for source in ("run", "run/checkpoint-1"))
     assert "| 0.125 (step 0) | 0.750 (step 2) |" in final.read_text()
-    assert "| 0.125 (step 0) | 0.500 (step 1) |" in earlier.read_text()
+    assert "| 0.125 (step 0) | 0.500 (step 1, 20% unscored) |" in earlier.read_text()
     recipe = final.read_text().split("## Recipe\n")[1]
     assert "    algorithm: rloo" in recipe and all(line.startswith("    ") for line in recipe.splitlines() if line)
     assert str(tmp_path) not in final.read_text() and not (earlier.parent / "state.safetensors").exists()

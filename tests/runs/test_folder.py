@@ -319,6 +319,13 @@ def test_samples_are_a_few_whole_groups_of_which_one_has_a_signal():
     assert logged == [[(r, r - 0.25) for r in row] for row in (rewards[0], rewards[1], rewards[5])]
 
 
+def test_a_mostly_unscored_evaluation_is_not_the_best():
+    with begun(CONFIG) as run:
+        for step, (reward, unscored) in enumerate([(0.5, 0.0), (1.0, 28 / 30), (0.6, 0.1)]):
+            run.log(step, {"eval_reward": reward, "eval_unscored_ratio": unscored})
+            assert run.is_best(step) == (step != 1)
+
+
 def test_a_finding_is_said_once_even_across_a_resume(caplog):
     for steps in (range(1, 30), range(30, 40)):
         with begun(CONFIG.replace(max_steps=40), True) as run:

@@ -182,6 +182,14 @@ def fewer_vowels(completions, **_):
     return [-count for count in vowels(completions)]
 
 
+def huge(completions, **_):
+    return [1e30 * count for count in vowels(completions)]
+
+
+def silent(completions, **_):
+    return [None] * len(completions)
+
+
 UNSTABLE = {"lora_r": 0, "learning_rate": 0.1, "algorithm": "grpo"}
 
 
@@ -193,6 +201,9 @@ UNSTABLE = {"lora_r": 0, "learning_rate": 0.1, "algorithm": "grpo"}
         ("entropy_collapse", "`entropy_coef`", noise, UNSTABLE),
         ("kl_runaway", "`beta`", noise, UNSTABLE | {"beta": 1e-6}),
         ("overfitting", "`rewards`", vowels, {"eval_steps": 5, "learning_rate": 0.01}),
+        ("flat", "`learning_rate`", vowels, {"learning_rate": 1e-7}),
+        ("skipped_updates", "`rewards`", huge, {"max_steps": 5}),
+        ("unscored", "`rewards`", silent, {"max_steps": 3}),
     ],
 )
 def test_each_diagnosis_fires_on_a_run_with_that_fault(model_dir, caplog, finding, advice, reward, settings):

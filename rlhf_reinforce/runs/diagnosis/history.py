@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from math import isfinite, isnan, nan
 from typing import Any
 
-from ..logs import Line, is_evaluation, unscored
+from ..logs import MUCH_UNSCORED, Line, is_evaluation, unscored
 from .levels import Level, Levels, has_gained, rise
 
 OPENING, RECENT, WINDOW, LONG = 5, 10, 20, 40  # steps
-MUCH_UNSCORED, LITTLE_UNSCORED = 0.25, 0.1  # shares of the completions
 _WATCHED = ("frac_reward_zero_std", "completions/clipped_ratio", "entropy", "kl", "skipped_updates")
 
 

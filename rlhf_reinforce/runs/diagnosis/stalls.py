@@ -1,11 +1,12 @@
 """Faults that leave a step with nothing to learn from, or no update."""
 
-from ..logs import unscored
+from ..logs import MUCH_UNSCORED, unscored
 from ..wording import figure, percent
 from .fault import Fault
-from .history import LITTLE_UNSCORED, MUCH_UNSCORED, OPENING, RECENT, WINDOW, History
+from .history import OPENING, RECENT, WINDOW, History
 from .levels import has_gained
 
+LITTLE_UNSCORED = 0.1
 _CHECK_REWARDS = "Read the samples, and check that the data has what the reward needs and that any judge is answering."
 
 
