@@ -44,10 +44,13 @@ class PromptEncoder:
     def tools(self, row: Row) -> list[dict[str, Any]] | None:
         return tool_schemas(row.get(clean_name(self.config.tools_column))) if self.config.tools_column else None
 
+    def is_chat(self, prompt: str | list[Message]) -> bool:
+        return bool(self._text_is_chat) or not isinstance(prompt, str)
+
     def encode(self, prompt: str | list[Message], row: Row) -> tuple[list[int], str | list[Message]]:
         """The ids, and the prompt as rewards receive it."""
         system, tools = self.config.system_prompt, self.tools(row)
-        if isinstance(prompt, str) and not self._text_is_chat:
+        if isinstance(prompt, str) and not self.is_chat(prompt):
             if tools:
                 raise UserError(
                     "it has tools, but its prompt is plain text, which cannot show them. Set `use_chat_template: "

@@ -4,7 +4,7 @@ import glob
 import re
 from pathlib import Path
 
-# As in the `datasets` library: a word of the file's name or folder, or the name of a shard under data/.
+# As in the `datasets` library: the name of a shard under data/, or a word in the name of a file or its folder.
 _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")
 _WORDS = {
     "train": "train training",
@@ -16,18 +16,25 @@ _SPLITS = {word: split for split, words in _WORDS.items() for word in words.spli
 _NOT_DATA = re.compile(r"(^|/)(\.|__|~\$|README|LICENSE|(config|dataset_infos?)\.json$)")
 
 
-def files_by_split(path: Path) -> dict[str, list[Path]]:
-    """In the order of their names. A file that names no split is for training."""
+def find_files(path: Path) -> dict[Path, str]:
+    """Each file's split, in the order of their names. A file that names no split is for training."""
     if path.is_dir():
         root, pattern = path, "**/*"
     else:
         root = next(folder for folder in path.parents if "*" not in str(folder))
         pattern = glob.escape(str(path.relative_to(root))).replace("[*]", "*")
-    splits: dict[str, list[Path]] = {}
-    for name in sorted(Path(found).as_posix() for found in glob.glob(pattern, root_dir=root, recursive=True)):
-        if not _NOT_DATA.search(name) and not (root / name).is_dir():
-            splits.setdefault(_split_of(name), []).append(root / name)
-    return splits
+    names = sorted(Path(found).as_posix() for found in glob.glob(pattern, root_dir=root, recursive=True))
+    return {root / name: _split_of(name) for name in names if not (_NOT_DATA.search(name) or (root / name).is_dir())}
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+
+
+def has_card(folder: Path) -> bool:
+    """A copy of a hub repository lists its configurations and their files in its README."""
+    return (card := folder / "README.md").is_file() and b"\nconfigs:" in card.read_bytes()
 
 
 def _split_of(name: str) -> str:

@@ -50,7 +50,7 @@ _COMMA_NUMBER = re.compile(
 
 def expected_columns(settings: Settings) -> set[str]:
     """The names by which a spreadsheet's header is known."""
-    named = compiled(settings.prompt_template)[1] if settings.prompt_template else []
+    named = list(compiled(settings.prompt_template)[1]) if settings.prompt_template else []
     if column := settings.prompt_column:
         named = [column, column.partition(".")[0]]
     return {*KNOWN_COLUMNS, *map(clean_name, named)}
@@ -92,10 +92,14 @@ def read_prompts(rows: Rows, layout: Layout, settings: Settings) -> tuple[list[A
 
 
 def prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
-    """The rows with the columns that rewards receive, and the text of each prompt."""
+    """The rows with the columns that rewards receive, and the text by which each prompt is known."""
     layout = find_layout(rows, config) or LAYOUTS[0]
     prompts, references = read_prompts(rows, layout, config)
     texts = for_each(rows, layout.column, prompt_text, prompts)
+    if config.prompt_template and len(names := compiled(config.prompt_template)[1]) == 1:
+        # Words around a question do not make it another one, which could count as held out after being trained on.
+        bare = zip(rows.column(*names), texts, strict=True)
+        texts = [value.strip() if isinstance(value, str) else text for value, text in bare]
     store = {**rows.store, layout.column: prompts}
     # A reward that was written for the source's own spelling of a column works too.
     store |= {
@@ -116,8 +120,7 @@ def prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
 
 
 def in_standard_form(rows: Rows, column: str, values: list[Any]) -> list[Any]:
-    plain = OPENS_A_MAPPING.match
-    if all(isinstance(value, str) and not plain(value) for value in values):
+    if set(map(type, values)) == {str} and not any(map(OPENS_A_MAPPING.match, values)):
         return list(values)
     return for_each(rows, column, standard_form, values)
 
@@ -136,7 +139,8 @@ def _cut_references(prompts: list[Any]) -> dict[int, Message]:
     references: dict[int, Message] = {}
     for index, chat in enumerate(prompts):
         while isinstance(chat, list) and chat and _is_from("assistant", chat[-1]):
-            references.setdefault(index, chat.pop())  # `standard_form` made the list, so the source keeps its own
+            references.setdefault(index, chat[-1])
+            prompts[index] = chat = chat[:-1]
     return references
 
 
@@ -168,16 +172,24 @@ def _tools(rows: Rows, name: str) -> dict[str, Any]:
 
 
 def _with_decimal_points(rows: Rows, answers: list[Any], decimal_comma: bool | None) -> list[Any]:
-    if not (rows.semicolons if decimal_comma is None else decimal_comma):
+    """Semicolons between cells make decimal commas likely, and `2,5` in any spreadsheet makes them possible."""
+    if decimal_comma is False or (decimal_comma is None and rows.delimiter is None):
         return answers
     answers = list(answers)
     for index, answer in enumerate(answers):
-        if isinstance(answer, str) and (number := _COMMA_NUMBER.fullmatch(answer)):
+        # A workbook's numbers are a subclass of text, and always have a decimal point.
+        if type(answer) is str and ("," in answer or "." in answer) and (number := _COMMA_NUMBER.fullmatch(answer)):
             sign, whole, fraction, rest = number.groups("")
-            answers[index] = sign + re.sub(r"\D", "", whole) + fraction.replace(",", ".") + rest
-            if decimal_comma is None:
-                raise UserError(
-                    f"{rows.where(index)}: the answer {answer!r:.40} may mean {answers[index]:.40}, since files with "
-                    "semicolons often have decimal commas. Set `decimal_comma` to true if so, and to false if not."
+            meant = sign + re.sub(r"\D", "", whole) + fraction.replace(",", ".") + rest
+            if decimal_comma:
+                answers[index] = meant
+            elif rows.delimiter == ";" or len(fraction) not in (0, len(",000")):
+                doubt = (
+                    f"{rows.where(index)}: the answer {answer!r:.40} is {meant:.40} if the file has decimal commas. "
+                    "Set `decimal_comma` to true if it does, and to false if not."
                 )
+                if rows.delimiter == ";":
+                    raise UserError(doubt)
+                log.warning(doubt)
+                break
     return answers

@@ -21,19 +21,20 @@ _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in s
 
 def standard_form(value: Any) -> Any:
     """A chat as messages with `role` and `content`, also if it came as text or in ShareGPT's words. The rest stays."""
-    if isinstance(value, str):
-        chat = structured(value)
-        if not (isinstance(chat, list) and all(map(_is_message, chat))):
-            if chat is value and _OPENS_A_CHAT.match(value):
-                raise UserError("starts like a list of messages, but is not valid JSON. Correct it.")
-            return value
-        value = chat
-    elif hasattr(value, "tolist"):  # pandas holds a list as an array
-        value = value.tolist()
-    if _is_message(value):  # as ShareGPT gives the two sides of a pair
-        value = [value]
     if isinstance(value, list):
-        return [_from_sharegpt(each) if isinstance(each, dict) and "from" in each else each for each in value]
+        for each in value:
+            if isinstance(each, dict) and "from" in each:
+                return list(map(_from_sharegpt, value))
+    elif isinstance(value, str):
+        chat = structured(value)
+        if isinstance(chat, list) and all(map(_is_message, chat)):
+            return standard_form(chat)
+        if chat is value and _OPENS_A_CHAT.match(value):
+            raise UserError("starts like a list of messages, but is not valid JSON. Correct it.")
+    elif _is_message(value):  # as ShareGPT gives the two sides of a pair
+        return standard_form([value])
+    elif hasattr(value, "tolist"):  # pandas holds a list as an array
+        return standard_form(value.tolist())
     return value
 
 
@@ -43,8 +44,8 @@ def _is_message(value: Any) -> bool:
     return ("role" in value and ("content" in value or "tool_calls" in value)) or str(value.get("from")) in _ROLES
 
 
-def _from_sharegpt(turn: dict[str, Any]) -> Message:
-    if turn.get("role"):
+def _from_sharegpt(turn: Any) -> Message:
+    if not isinstance(turn, dict) or "from" not in turn or turn.get("role"):
         return turn
     if (speaker := str(turn["from"])) not in _ROLES:
         raise UserError(f"has a turn from {speaker!r:.40}, but the speakers are {', '.join(_ROLES)}.")
@@ -77,6 +78,8 @@ def prompt_text(prompt: Any) -> str:
     """What a prompt says, system messages aside. Raises the end of a sentence about the prompt if it is malformed."""
     if isinstance(prompt, str):
         text = prompt.strip()
+    elif isinstance(prompt, list) and len(prompt) == 1:  # the commonest chat needs no joining
+        text = content_text(prompt[0]).strip()
     elif isinstance(prompt, list):
         contents = [content_text(message) for message in prompt]
         spoken = [content for content, message in zip(contents, prompt, strict=True) if message["role"] != "system"]

@@ -45,7 +45,7 @@ class Rows(Sequence[Row]):
     indices: Sequence[int]  # into the columns
     lines: Sequence[int] | None = None  # where each value of a column starts in its text file
     spellings: Mapping[str, str] = field(default_factory=dict)  # the source's name for each column
-    semicolons: bool = False  # separate its cells, as spreadsheets do where a comma is the decimal mark
+    delimiter: str | None = None  # between the cells of a spreadsheet; "" in a workbook
     inferred: Collection[str] = ()  # columns that neither the source nor a setting gave
     files: "_Joined | None" = None  # the rows of each file, if there are several
 
@@ -80,8 +80,9 @@ class Rows(Sequence[Row]):
         spellings = {column: spelling for file in files[::-1] for column, spelling in file.spellings.items()}
         columns = dict.fromkeys(chain(*(file.store for file in files)))
         store = {column: _Joined([file._unread(column) for file in files]) for column in columns}
-        semicolons = any(file.semicolons for file in files)
-        return cls(name, store, range(sum(map(len, files))), None, spellings, semicolons, files=_Joined(files))
+        delimiters = [file.delimiter for file in files if file.delimiter is not None]
+        delimiter = ";" if ";" in delimiters else next(iter(delimiters), None)
+        return cls(name, store, range(sum(map(len, files))), None, spellings, delimiter, files=_Joined(files))
 
     @property
     def columns(self) -> list[str]:
@@ -117,6 +118,11 @@ class Rows(Sequence[Row]):
     def select(self, indices: Iterable[int]) -> "Rows":
         return replace(self, indices=[self.indices[i] for i in indices])
 
+    def compact(self) -> "Rows":
+        """The same rows, without the values that a selection left out."""
+        whole = all(self.indices == range(len(values)) for values in self.store.values())
+        return self if whole else Rows.joined(self.name, [self])
+
     def where(self, i: int) -> str:
         """Row `i`'s place in the source."""
         index = self.indices[i]
@@ -148,6 +154,9 @@ class _Joined:
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts, self.starts = parts, [0, *accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
 
     def locate(self, index: int) -> tuple[Any, int]:
         number = bisect(self.starts, index) - 1

@@ -4,13 +4,14 @@ import logging
 import lzma
 import os
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, refuse_if_gated, suggest
 from .files import format_of, read_json, read_parquet
-from .folders import files_by_split
+from .folders import find_files, has_card, is_saved
 from .layouts import KNOWN_COLUMNS
 from .rows import Rows, clean_name
 from .spreadsheets import read_csv, read_workbook
@@ -38,31 +39,69 @@ def read_rows(
     Without `split`, takes the first of `usual_splits` that exists. Any of the `expected` column names marks a
     spreadsheet's header. Messages use `name` for a source that has none.
     """
-    if isinstance(source, Rows):
-        source = Rows.joined(source.name, [source])  # without the rows that a selection left out
-    elif isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        path = Path(os.path.expanduser(name))
-        if name == _BUILT_IN:
-            split = _pick(name, SIZES, split, usual_splits)
-            return Rows.from_records(f"{name} ({split})", word_problems(split))
-        if splits := _local_splits(name, path):
-            split = _pick(name, splits, split, usual_splits)
-            source = {split: _read_files(name, splits, split, expected)}
-        elif not os.path.isdir(path) and (os.path.exists(path) or format_of(path) in _FORMATS):
-            source = _read_file(path, expected)
-        else:
-            (source, name, split), config_name = _load(name, path, config_name, split), None
+        if (source := _find(name, expected)) is None:
+            (source, name, split), config_name = _load(name, config_name, split), None
     if isinstance(source, Mapping):
-        split = _pick(name, source, split, usual_splits)
-        source, name = source[split], f"{name} ({split})"
-    elif split and not split.isidentifier():
-        raise UserError(f"The split `{split}` works only with a hub data set, which {name} is not. Remove it.")
-    elif unused := split or config_name:  # no error, as a recipe's hub data set is often swapped for a file
+        rows, split = _read_split(source, name, split, usual_splits), None
+    else:
+        rows = _as_rows(source, name)
+    if split and not split.isidentifier():
+        raise UserError(f"The split `{split}` works only with a source that has splits, unlike {name}. Remove it.")
+    if unused := split or config_name:  # no error, as a recipe's hub data set is often swapped for a file
         log.warning(f"There is no split or configuration `{unused}` in {name}, so all its rows are used.")
-    rows = _as_rows(source, name)
     if not rows:
         raise UserError(f"There are no rows in {rows.name}.")
+    return rows
+
+
+def _find(name: str, expected: Collection[str]) -> Any:
+    """Rows, or splits by name; a split may be a function that reads it. None leaves it to the `datasets` library."""
+    path = Path(os.path.expanduser(name))
+    if name == _BUILT_IN:
+        return {split: partial(word_problems, split) for split in SIZES}
+    if os.path.isdir(path):
+        return None if not name or is_saved(path) or has_card(path) else _splits_of(name, path, expected) or None
+    if "*" in name and not os.path.exists(path):
+        if not (splits := _splits_of(name, path, expected)):
+            raise UserError(f"No data file matches `{name}`. The formats are {', '.join(_FORMATS)}.")
+        return splits
+    return _read_file(path, expected) if os.path.exists(path) or format_of(path) in _FORMATS else None
+
+
+def _splits_of(name: str, path: Path, expected: Collection[str]) -> dict[str, Callable[[], Rows]]:
+    found = find_files(path)
+    readable = {file: split for file, split in found.items() if format_of(file) in _FORMATS}
+
+    def read(split: str) -> Rows:
+        files = [file for file in readable if readable[file] == split]
+        if others := [file.name for file in found if readable.get(file) != split]:
+            more = f" and {len(others) - 5:,} more" if others[5:] else ""
+            log.info(f"{name} ({split}) is {len(files):,} of its files, without {', '.join(others[:5])}{more}.")
+        parts = [_read_file(file, expected) for file in files]
+        for index, part in enumerate(parts):
+            if isinstance(part, dict):  # a workbook of several sheets
+                parts[index] = part[_pick(str(files[index]), part, split, ())]
+        return Rows.joined(f"{name} ({split})", parts)
+
+    return {split: partial(read, split) for split in readable.values()}
+
+
+def _read_split(splits: Mapping[Any, Any], name: str, split: str | None, usual: Sequence[str]) -> Rows:
+    """`split` may end with a slice, as in `train[:10%]`."""
+    wanted, bracket, part = (split or "").partition("[")
+    picked = _pick(name, splits, wanted or None, usual)
+    name, source = f"{name} ({picked}{bracket}{part})", splits[picked]
+    rows = _as_rows(source() if callable(source) else source, name)
+    if bracket:
+        from datasets import ReadInstruction
+
+        try:
+            (cut,) = ReadInstruction.from_spec(f"rows[{part}").to_absolute({"rows": len(rows)})
+        except ValueError:
+            raise UserError(f"The split `{split}` is no slice such as `train[:100]` or `train[:10%]`.") from None
+        return Rows.joined(name, [rows[cut.from_ : cut.to]])
     return rows
 
 
@@ -83,7 +122,7 @@ def _pick(name: str, splits: Collection[str], split: str | None, usual: Sequence
 
 def _as_rows(source: Any, name: str) -> Rows:
     if isinstance(source, Rows):
-        return source
+        return source.compact()
     if isinstance(source, Sequence):
         return Rows.from_records(name, source)
     if not (hasattr(source, "with_format") and hasattr(source, "num_rows")):
@@ -94,44 +133,8 @@ def _as_rows(source: Any, name: str) -> Rows:
     return Rows.from_columns(name, ((column, source[column]) for column in source.column_names))
 
 
-def _local_splits(name: str, path: Path) -> dict[str, list[Path]]:
-    """The files of a folder or a pattern. There are none if the source is for the `datasets` library to read."""
-    is_pattern = "*" in name and not os.path.exists(path)
-    if not (is_pattern or (name and os.path.isdir(path) and not _is_saved(path) and not _has_card(path))):
-        return {}
-    splits = files_by_split(path)
-    if any(format_of(file) in _FORMATS for files in splits.values() for file in files):
-        return splits
-    if is_pattern:
-        raise UserError(f"No data file matches `{name}`. The formats are {', '.join(_FORMATS)}.")
-    return {}
-
-
-def _is_saved(folder: Path) -> bool:
-    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
-
-
-def _has_card(folder: Path) -> bool:
-    """A copy of a hub repository lists its configurations and their files in its README."""
-    return (card := folder / "README.md").is_file() and b"\nconfigs:" in card.read_bytes()
-
-
-def _read_files(name: str, splits: dict[str, list[Path]], split: str, expected: Collection[str]) -> Rows:
-    files = [file for file in splits[split] if format_of(file) in _FORMATS]
-    others = [file.name for file in sorted(set().union(*splits.values()) - set(files))]
-    log.info(f"{name} ({split}) is {len(files):,} of its files{f', without {_few(others)}' if others else ''}.")
-    parts = []
-    for file in files:
-        rows = _read_file(file, expected)
-        parts.append(rows if isinstance(rows, Rows) else rows[_pick(str(file), rows, split, ())])
-    return Rows.joined(f"{name} ({split})", parts)
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if names[5:] else "")
-
-
-def _read_file(path: Path, expected: Collection[str]) -> Rows | dict[str, Rows]:
+def _read_file(path: Path, expected: Collection[str]) -> Any:
+    """Its rows, or for a workbook of several sheets the rows of each."""
     if (suffix := format_of(path)) not in _FORMATS:
         raise UserError(f"Cannot tell the format of {path}. Save it as one of {', '.join(_FORMATS)}.")
     try:
@@ -143,15 +146,15 @@ def _read_file(path: Path, expected: Collection[str]) -> Rows | dict[str, Rows]:
         raise UserError(f"Cannot read {path}: {error}") from None
 
 
-def _load(name: str, path: Path, config_name: str | None, split: str | None) -> tuple[Any, str, str | None]:
+def _load(name: str, config_name: str | None, split: str | None) -> tuple[Any, str, str | None]:
     """A folder or hub data set, its name, and the split that is still to be picked."""
-    local = os.path.isdir(path)
+    local = os.path.isdir(path := Path(os.path.expanduser(name)))
     if not local and (name.startswith((".", "/", "~")) or name.count("/") > 1 or not name):
         raise UserError(f"There is no data file or folder `{name}`.")
     import datasets
 
     try:
-        if _is_saved(path):
+        if is_saved(path):
             return datasets.load_from_disk(str(path)), name, split
         repository, _, named_config = (str(path), "", "") if local else name.partition(":")
         loaded = datasets.load_dataset(repository, named_config or config_name, split=split)

@@ -29,11 +29,11 @@ def read_csv(path: Path, expected: Collection[str]) -> Rows:
     spaced = f"{delimiter} " in "".join(top[start - 1 : start])
     lines = islice(text_lines(path), start - 1, None)
     records = _records(path, lines, start, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    return replace(_table(str(path), records), semicolons=delimiter == ";")
+    return replace(_table(str(path), records), delimiter=delimiter)
 
 
 def read_workbook(path: Path, expected: Collection[str]) -> Rows | dict[str, Rows]:
-    """Several sheets with rows are splits, under their names."""
+    """The sheets that have a header are splits, under their names."""
     from python_calamine import CalamineError, load_workbook
 
     try:
@@ -41,19 +41,31 @@ def read_workbook(path: Path, expected: Collection[str]) -> Rows | dict[str, Row
             sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
     except CalamineError as error:
         raise UserError(f"{path} is not a readable workbook: {error}") from None
+    grids = {
+        title: [list(map(_as_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+        for title, sheet in sheets.items()
+    }
+    headed = [title for title, grid in grids.items() if any(_names(cells, expected) for cells in grid[:_TOP])]
     tables = {}
-    for title, sheet in sheets.items():
-        cells = sheet.to_python(skip_empty_area=False)
-        name, records = f"{path} ({title})", list(enumerate(([*map(_as_text, row)] for row in cells), 1))
+    for title in headed or grids:
+        name, records = f"{path} ({title})", list(enumerate(grids[title], 1))
         start, _ = _find_header(name, {"": records[:_TOP]}, expected)
         if rows := _table(name, iter(records[start - 1 :])):
-            tables[clean_name(title)] = rows
+            tables[clean_name(title)] = replace(rows, delimiter="")
     return tables if len(tables) > 1 else next(iter(tables.values()), Rows.from_records(str(path), []))
+
+
+class _Number(str):
+    """The text of a cell that the workbook stores as a number."""
 
 
 def _as_text(cell: Any) -> str:
     """A workbook stores 7 as 7.0, and shows only 15 digits of 0.1 + 0.2."""
-    return f"{cell:.15g}" if isinstance(cell, float) else str(cell)
+    return _Number(f"{cell:.15g}") if isinstance(cell, float) else str(cell)
+
+
+def _names(cells: list[str], expected: Collection[str]) -> bool:
+    return any(clean_name(cell) in expected for cell in cells)
 
 
 def _records(path: Path, lines: Iterable[str], start: int, **dialect: Any) -> Iterator[Record]:
@@ -80,7 +92,7 @@ def _find_header(name: str, readings: dict[str, list[Record]], expected: Collect
         for index, (line, cells) in enumerate(filled):
             wide = [above for above, title in filled[:index] if _width(title) >= _width(cells)]
             stands_alone = _width(cells) == 1 and line + 1 in blank  # a title such as "Question"
-            named = len(wide) < 2 and not stands_alone and any(clean_name(cell) in expected for cell in cells)
+            named = len(wide) < 2 and not stands_alone and _names(cells, expected)
             choices.append(((not named, line, -_width(cells)), delimiter, wide))
     if not choices:
         return 1, next(iter(readings))

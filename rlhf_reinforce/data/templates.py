@@ -9,8 +9,8 @@ from .rows import Rows
 
 
 @lru_cache
-def compiled(source: str) -> tuple[Callable[..., str], list[str]]:
-    """The template as a function of the columns that it names, and their names."""
+def compiled(source: str) -> tuple[Callable[..., str], dict[str, Any]]:
+    """The template as a function of the columns that it names, and by name what stands for an empty cell."""
     from jinja2 import StrictUndefined, TemplateSyntaxError, meta
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -30,21 +30,16 @@ def compiled(source: str) -> tuple[Callable[..., str], list[str]]:
         raise UserError(f"`prompt_template` is not valid Jinja, at its line {error.lineno}: {error.message}") from None
     if not names:
         raise UserError("`prompt_template` names no column. Write one in double braces, as in `{{ question }}`.")
-    missing = [Missing(f"`{name}` is empty") for name in names]
-
-    def render(*values: Any) -> str:
-        # Spreadsheets leave an empty cell as "", and pandas as NaN.
-        given = zip(values, missing, strict=True)
-        return module.prompt(
-            *[gap if value is None or value == "" or value != value else value for value, gap in given]
-        )
-
-    return render, names
+    return module.prompt, {name: Missing(f"`{name}` is empty") for name in names}
 
 
 def fill(source: str, rows: Rows) -> list[str]:
-    render, names = compiled(source)
-    columns, prompts = [rows.required(name, "prompt_template") for name in names], list[str]()
+    render, gaps = compiled(source)
+    columns = [
+        [gap if _is_empty(cell) else cell for cell in rows.required(name, "prompt_template")]
+        for name, gap in gaps.items()
+    ]
+    prompts: list[str] = []
     try:
         prompts.extend(map(render, *columns))  # on an error, it holds those before
     except Exception as error:  # a template is a program, and can fail in any way
@@ -53,6 +48,11 @@ def fill(source: str, rows: Rows) -> list[str]:
             "`prompt_template` to allow for it, as with `{% if name %}{{ name }}{% endif %}`."
         ) from None
     return prompts
+
+
+def _is_empty(cell: Any) -> bool:
+    """Spreadsheets leave an empty cell as "", and pandas as NaN."""
+    return not cell if isinstance(cell, str) else cell is None or (isinstance(cell, float) and cell != cell)
 
 
 def _printable(value: Any) -> Any:

@@ -23,7 +23,7 @@ _FIXED = {
     ),
 }
 # Besides the rewards, these decide what `reward` and `eval_reward` measure.
-_SCORING = ("answer_column", "decimal_comma", "missing_reward")
+_SCORING = ("answer_column", "missing_reward")
 _EVALUATING = ("max_eval_prompts", "eval_num_generations", "eval_temperature", "system_prompt")
 
 

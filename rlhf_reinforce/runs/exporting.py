@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import UserError
+from ..errors import UserError, refuse_if_gated
 from ..sharing import for_sharing
 from . import checkpoints, logs
 from .changes import Change, read_changes
@@ -69,6 +69,7 @@ def _merged(adapter: Path, base: str | None) -> Any:
     try:
         model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     except (OSError, ValueError) as error:
+        refuse_if_gated(error, base)
         raise UserError(
             f"The run's base model `{base}` is needed, and does not load. If it has moved, name it with `--model`.\n"
             f"{error!s:.300}"

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from ..data.clock import Clock
 from ..data.history import PromptHistory
+from ..data.upgrade import check_stored_reading
 from ..engine.model.checksums import base_weights, checksum
 from ..engine.model.embeddings import changed_embeddings, embedding_weights
 from ..engine.network import unwrapped
@@ -134,7 +135,10 @@ class Lineage(Generic[T]):
             past = replace(self.past, date=saved.date, held_out=alone.history.held_out)
         if misdated or data.history.held_out != past.held_out:
             data = self._source.read(past, clock)
-        if data.fingerprints["train"] != saved.data["train"]:
+        same = data.fingerprints["train"] == saved.data["train"]
+        if saved.format == 1:
+            check_stored_reading(data.train, folder, same)
+        if not same:
             raise UserError(_CHANGED_DATA[saved.kind].format(folder=folder))
         data.history.add_trained(past.trained)
         self.past, self.data, self.clock.now, self._ancestry = past, data, saved.date, Ancestry(past)

@@ -116,7 +116,12 @@ def workbook(**sheets):
 
 def test_a_workbook_reads_like_the_csv_that_it_would_be_saved_as():
     cells = [[], [None, "Sums"], [None, "Question", "Answer"], *([None, *row.values()] for row in ROWS), []]
-    rows = read_rows(workbook(Sums=cells + [[None, "q", value] for value in (7, 2.5, 0.1 + 0.2, 10**14, None)]))
+    rows = read_rows(
+        workbook(
+            Notes=[["Read me"], ["by", "Ann"]],
+            Sums=cells + [[None, "q", value] for value in (7, 2.5, 0.1 + 0.2, 10**14, None)],
+        )
+    )
     assert list(rows[:2]) == ROWS
     assert rows[2:].column("answer") == ["7", "2.5", "0.3", "100000000000000", ""]
     assert rows.where(2) == "t.xlsx (Sums) line 7"
@@ -230,7 +235,7 @@ def test_a_hub_name_is_loaded_with_its_configuration_and_split(monkeypatch):
 
 
 def test_a_slice_of_a_file_is_refused_and_not_ignored():
-    with pytest.raises(UserError, match="only with a hub data set"):
+    with pytest.raises(UserError, match="only with a source that has splits"):
         read_rows(write("t.csv", CSV), split="train[:1]")
 
 

@@ -58,6 +58,18 @@ def test_a_file_that_is_named_for_another_split_is_never_trained_on(train, split
     assert (files_in(rows), files_in(eval_rows)) == (train, held_out)
 
 
+def test_a_split_may_be_a_slice():
+    config = Config(dataset=folder("a.jsonl", "b.jsonl"), dataset_split="train[:3]", eval_split="train[-25%:]")
+    rows, eval_rows = load_data(config)
+    assert (rows.column("prompt"), eval_rows.column("prompt")) == (
+        ["a.jsonl 0", "a.jsonl 1", "b.jsonl 0"],
+        ["b.jsonl 1"],
+    )
+    assert eval_rows.where(0) == "data/b.jsonl line 2"
+    with pytest.raises(UserError, match="is no slice"):
+        read_rows("data", split="train[a]")
+
+
 def test_a_folder_without_the_evaluation_split_is_refused():
     with pytest.raises(UserError, match="no split `test` in data, only train"):
         load_data(Config(dataset=folder("a.jsonl"), eval_split="test"))

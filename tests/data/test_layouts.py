@@ -9,6 +9,7 @@ import pytest
 
 from rlhf_reinforce.config import Config, RewardConfig
 from rlhf_reinforce.data import Prompts, load_data, read_rows
+from rlhf_reinforce.data.history import PromptHistory
 from rlhf_reinforce.data.pairs import read_pairs
 from rlhf_reinforce.errors import UserError
 from tests.support.classifiers import assistant, user
@@ -135,6 +136,15 @@ def test_a_template_builds_a_users_message_from_any_columns(template, text):
     assert prompts([row], prompt_template=template, use_chat_template=False).first()[0].content == text
 
 
+def test_a_question_that_was_trained_on_is_not_held_out_under_other_words():
+    rows, earlier = [{"question": f"q{i}"} for i in range(4)], PromptHistory()
+    load_data(Config(), rows, history=earlier)
+    for row in range(3):
+        earlier.note_drawn(row)
+    config = Config(prompt_template="Solve {{ question }}", eval_size=2)
+    assert load_data(config, rows, history=PromptHistory(earlier.trained()))[1].column("prompt") == ["Solve q3"]
+
+
 def test_the_columns_of_a_template_mark_the_header():
     Path("t.csv").write_text("Sums\nA,B\n6,7\n")
     assert prompts("t.csv", prompt_template="{{ a }}+{{ b }}").first()[0].content == user("6+7")
@@ -187,6 +197,17 @@ def test_an_answer_that_may_have_a_decimal_comma_is_refused_between_semicolons(v
         answers(["7", value])
     with pytest.raises(UserError, match="decimal_comma"):
         load_data(Config(dataset="*.csv"))
+
+
+def test_in_another_spreadsheet_only_a_comma_that_cannot_mark_thousands_is_reported(caplog):
+    assert answers(["1,250", "3.142"], delimiter=",") == ["1,250", "3.142"] and not caplog.text
+    assert answers(["1,250", "2,5"], delimiter=",") == ["1,250", "2,5"]
+    assert "t.csv line 3: the answer '2,5' is 2.5 if" in caplog.text
+
+
+def test_a_workbooks_numbers_keep_their_decimal_point():
+    source = CONTAINERS["xlsx from pandas"]([{"question": "q", "answer": each} for each in (1.125, "1.125", "2,5")])
+    assert load_data(Config(decimal_comma=True), source)[0].column("answer") == ["1.125", "1125", "2.5"]
 
 
 def test_the_setting_decides_what_a_comma_in_an_answer_means():
