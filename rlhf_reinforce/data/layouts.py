@@ -72,7 +72,7 @@ def read_prompts(rows: Rows, layout: Layout, settings: Settings) -> tuple[list[A
     """Each row's prompt, and by row the last assistant turns that were kept out of them."""
     name = layout.column
     if layout.template:
-        prompts = fill(layout.template, rows)
+        prompts: list[Any] = fill(layout.template, rows)
     else:
         prompts = in_standard_form(rows, name, rows.required(settings.prompt_column or name, "prompt_column"))
         if name in ("instruction", "question") and (left := {"input", "context"} & rows.store.keys()):

@@ -17,7 +17,7 @@ def compiled(source: str) -> tuple[Callable[..., str], dict[str, Any]]:
     class Missing(StrictUndefined):
         """`{% if name %}` may test for it. Any other use is an error, where Jinja would write nothing."""
 
-        def __bool__(self) -> bool:
+        def __bool__(self) -> bool:  # type: ignore[override]
             return False
 
     environment = ImmutableSandboxedEnvironment(undefined=Missing, finalize=_printable)
