@@ -1,7 +1,6 @@
 """The samples that fit on a page. Evaluations are few and matter most, so they have half of the room to themselves."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from .. import logs
 from ..logs import Line
 
 LEAST_EVALUATIONS, LEAST_STEPS = 100, 10  # long texts are shortened before fewer than these are shown
+MOST_STEPS = 1000  # a slider has no more pixels
 TEXT_LIMITS = (16_000, 8000, 4000, 2000, 1000, 500, 250)  # characters
 
 
@@ -24,8 +24,17 @@ def choose_samples(path: Path, room: int) -> dict[str, Any]:
 
 
 def _chosen(path: Path, spans: list[range], least: int, room: int) -> tuple[list[Line], int]:
+    """The groups of as many steps as fit, with the longest texts that fit, and their size."""
     fitting = len(spans) * room // max(sum(map(len, spans)), 1)
-    return _fitted(list(logs.read_spans(path, _evenly(spans, max(fitting, least)))), room)
+    spans = _evenly(spans, min(max(fitting, least), MOST_STEPS))
+    lines, size = list(logs.read_spans(path, spans)), sum(map(len, spans))
+    groups = [_group(line, size) for line in lines]
+    for limit in TEXT_LIMITS:
+        if size <= 1.2 * room:  # the steps were chosen by their mean size, so they may be a little over
+            break
+        groups = [_group(line, limit) for line in lines]
+        size = len(json.dumps(groups))
+    return groups, size
 
 
 def _evenly(spans: list[range], count: int) -> list[range]:
@@ -33,16 +42,6 @@ def _evenly(spans: list[range], count: int) -> list[range]:
     if len(spans) <= count:
         return spans
     return [spans[round(place * (len(spans) - 1) / (count - 1))] for place in range(count)]
-
-
-def _fitted(lines: Sequence[Line], room: int) -> tuple[list[Line], int]:
-    """The groups with the longest texts that fit, and their size."""
-    for limit in (room, *TEXT_LIMITS):
-        groups = [_group(line, limit) for line in lines]
-        size = len(json.dumps(groups, separators=(",", ":")))
-        if size <= 1.2 * room:  # the steps were chosen by their mean size, so they may be a little over
-            break
-    return groups, size
 
 
 def _group(line: Line, limit: int) -> Line:
