@@ -134,7 +134,8 @@ def catcher(file, text, faulty, tests):
         path.write_text(source.replace(text, faulty, 1), "utf-8")
         command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", *(f"tests/{test}" for test in tests)]
         lines = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.splitlines()
-    return next((line.split()[1] for line in lines if line.startswith("FAILED")), None)
+    # A test errs in its set-up if the self-check refuses the faulty engine. A whole file errs if it cannot be imported.
+    return next((line.split()[1] for line in lines if line.startswith(("FAILED", "ERROR")) and "::" in line), None)
 
 
 if __name__ == "__main__":

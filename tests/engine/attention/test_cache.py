@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from rlhf_reinforce.engine.attention.cache import Cache, CacheLayout, LayerShape
 
 LAYOUT = CacheLayout({"layer": LayerShape(1, 1, 1)}, 3, torch.float32, torch.float32)
+ACTIONS = st.tuples(st.sampled_from(["write", "write", "fork", "end"]), st.integers(0, 99), st.integers(1, 7))
 
 
-@given(st.lists(st.tuples(st.sampled_from(["write", "write", "fork", "end"]), st.integers(0, 99), st.integers(1, 7))))
+@given(st.lists(ACTIONS, min_size=20))  # in short lists, two sequences rarely write to a page that they share
 def test_any_order_of_writing_forking_and_ending_keeps_each_sequence_whole(actions):
     cache, sequences, numbers = Cache(LAYOUT, torch.device("cpu")), [([], [])], iter(range(1, 10**6))
     for action, which, count in actions:

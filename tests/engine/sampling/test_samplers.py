@@ -34,6 +34,7 @@ def expected(parts):
 
 
 def test_completions_come_in_order_with_the_models_own_log_probs(parts, expected):
+    assert parts.policy.packs  # or the self-check has stepped down, and the paged sampler is not under test
     prompts = [request.prompt for request in REQUESTS for _ in request.seeds]
     assert {completion.finished for completion in expected} == {True, False}
     for prompt, completion in zip(prompts, expected, strict=True):
