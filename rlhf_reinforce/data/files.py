@@ -5,6 +5,7 @@ import gzip
 import lzma
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -74,7 +75,8 @@ def read_parquet(path: Path) -> Rows:
     from pyarrow.parquet import ParquetFile
 
     try:
-        with opened(path) as file:
+        # Arrow reads a path faster than a Python file.
+        with opened(path) if path.suffix.lower() in _COMPRESSED else nullcontext(path) as file:
             table = ParquetFile(file).read()
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None

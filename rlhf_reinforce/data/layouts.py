@@ -1,16 +1,17 @@
 """From a row's columns to its prompt and its gold answer."""
 
 import logging
-import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..config import Config, Settings
 from ..errors import UserError
 from ..rollouts import Message
+from .decimals import with_decimal_points
 from .messages import content_text, prompt_text, standard_form, tool_schemas
-from .rows import OPENS_A_MAPPING, Rows, clean_name
+from .rows import Rows, clean_name
 from .templates import compiled, fill
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,6 @@ ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "reward_model.ground
 # In these, a last assistant turn is the start of the completion. In any other column it is the reference.
 _PROMPT_ONLY = ("prompt", "question", "problem")
 _NO_TOOLS: tuple[Any, ...] = ("", "[]", [])
-# A number with a decimal comma or with dots between its thousands, and perhaps an exponent or a unit after it.
-_COMMA_NUMBER = re.compile(
-    r"([-+−$€£\s]*)([1-9]\d{0,2}(?:\.\d{3})+|[1-9]\d{0,2}(?:\s\d{3})+(?=,)|\d+(?=,))(,\d+)?((?:[eE][-+]?\d+)?[^\d,]*)"
-)
 
 
 def expected_columns(settings: Settings) -> set[str]:
@@ -83,11 +80,8 @@ def read_prompts(rows: Rows, layout: Layout, settings: Settings) -> tuple[list[A
     references = {} if name in _PROMPT_ONLY else _cut_references(prompts)
     if references:
         log.info(f"In {len(references):,} rows of {rows.name}, the last turn is the reference: the model won't see it.")
-    for index, system in enumerate(rows.field(layout.system) or [] if layout.system else []):
-        if isinstance(system, str) and system.strip() and (prompt := prompts[index]):
-            chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-            if not _is_from("system", chat[0]):
-                prompts[index] = [{"role": "system", "content": system}, *chat]
+    if layout.system and (systems := rows.field(layout.system)):
+        prompts = list(map(_with_system, prompts, systems))
     return prompts, references
 
 
@@ -95,7 +89,7 @@ def prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
     """The rows with the columns that rewards receive, and the text by which each prompt is known."""
     layout = find_layout(rows, config) or LAYOUTS[0]
     prompts, references = read_prompts(rows, layout, config)
-    texts = for_each(rows, layout.column, prompt_text, prompts)
+    texts = _texts(rows, layout.column, prompts)
     if config.prompt_template and len(names := compiled(config.prompt_template)[1]) == 1:
         # Words around a question do not make it another one, which could count as held out after being trained on.
         bare = zip(rows.column(*names), texts, strict=True)
@@ -114,15 +108,23 @@ def prepare(rows: Rows, config: Config) -> tuple[Rows, list[str]]:
         replies = for_each(rows, layout.column, lambda turn: turn and content_text(turn), turns)
         store.setdefault("reference", replies)
     if (answers := _answers(rows, layout, config) or (replies if references else None)) is not None:
-        store["answer"] = _with_decimal_points(rows, answers, config.decimal_comma)
+        store["answer"] = with_decimal_points(rows, answers, config.decimal_comma)
     inferred = {"reference", "answer"} - rows.store.keys() - ({"answer"} if config.answer_column else set())
     return replace(rows, store=store, inferred=inferred), texts
 
 
 def in_standard_form(rows: Rows, column: str, values: list[Any]) -> list[Any]:
-    if set(map(type, values)) == {str} and not any(map(OPENS_A_MAPPING.match, values)):
-        return list(values)
+    with suppress(TypeError):  # most columns are plain text throughout, and need no call for each row
+        if "[" not in {text[:1] for text in map(str.lstrip, values)}:
+            return values
     return for_each(rows, column, standard_form, values)
+
+
+def _texts(rows: Rows, column: str, prompts: list[Any]) -> list[str]:
+    with suppress(TypeError):  # as above
+        if all(texts := list(map(str.strip, prompts))):
+            return texts
+    return for_each(rows, column, prompt_text, prompts)
 
 
 def for_each(rows: Rows, column: str, function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
@@ -142,6 +144,13 @@ def _cut_references(prompts: list[Any]) -> dict[int, Message]:
             references.setdefault(index, chat[-1])
             prompts[index] = chat = chat[:-1]
     return references
+
+
+def _with_system(prompt: Any, system: Any) -> Any:
+    if not (prompt and isinstance(system, str) and system.strip()):
+        return prompt
+    chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+    return chat if _is_from("system", chat[0]) else [{"role": "system", "content": system}, *chat]
 
 
 def _is_from(role: str, message: Any) -> bool:
@@ -169,27 +178,3 @@ def _tools(rows: Rows, name: str) -> dict[str, Any]:
             "If it is only for rewards, set `tools_column: null`."
         )
     return {clean_name(name): cells} if cells and clean_name(name) not in rows.store else {}
-
-
-def _with_decimal_points(rows: Rows, answers: list[Any], decimal_comma: bool | None) -> list[Any]:
-    """Semicolons between cells make decimal commas likely, and `2,5` in any spreadsheet makes them possible."""
-    if decimal_comma is False or (decimal_comma is None and rows.delimiter is None):
-        return answers
-    answers = list(answers)
-    for index, answer in enumerate(answers):
-        # A workbook's numbers are a subclass of text, and always have a decimal point.
-        if type(answer) is str and ("," in answer or "." in answer) and (number := _COMMA_NUMBER.fullmatch(answer)):
-            sign, whole, fraction, rest = number.groups("")
-            meant = sign + re.sub(r"\D", "", whole) + fraction.replace(",", ".") + rest
-            if decimal_comma:
-                answers[index] = meant
-            elif rows.delimiter == ";" or len(fraction) not in (0, len(",000")):
-                doubt = (
-                    f"{rows.where(index)}: the answer {answer!r:.40} is {meant:.40} if the file has decimal commas. "
-                    "Set `decimal_comma` to true if it does, and to false if not."
-                )
-                if rows.delimiter == ";":
-                    raise UserError(doubt)
-                log.warning(doubt)
-                break
-    return answers

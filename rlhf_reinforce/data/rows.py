@@ -15,7 +15,7 @@ from ..errors import UserError, suggest
 
 Row = dict[str, Any]
 
-OPENS_A_MAPPING = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
+_OPENS_A_MAPPING = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
 
 
 def clean_name(name: Any) -> str:
@@ -29,7 +29,7 @@ def listed(column: Any) -> list[Any]:
 
 def structured(value: Any) -> Any:
     """A CSV cell can hold mappings only as text: JSON, or Python's notation if pandas wrote it. Other text stays."""
-    if isinstance(value, str) and OPENS_A_MAPPING.match(value):
+    if isinstance(value, str) and _OPENS_A_MAPPING.match(value):
         for parse in (from_json, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
                 return parse(value.strip())

@@ -108,14 +108,15 @@ def _table(name: str, records: Iterator[Record]) -> Rows:
     header, values, lines = header[: _width(header)], list[str](), []
     count = len(header)
     for line, cells in records:
-        if len(cells) != count and (len(cells) < count or _width(cells) > count) and _width(cells):
+        if len(cells) != count and _width(cells) and not _width(cells) <= count <= len(cells):
             raise UserError(
                 f"{name} line {line} has {len(cells)} cells, but the header on line {start} has {count}. Give each "
                 f"row every column, and quote any text that holds the separator. If line {start} is a title, set "
                 "`prompt_column`."
             )
         del cells[count:]
-        if cells != header and any(map(str.strip, cells)):  # joined files repeat their header
+        # Files that were joined repeat their header.
+        if cells and cells != header and (cells[0].strip() or _width(cells)):
             values += cells
             lines.append(line)
     return Rows.from_columns(name, ((each, values[i::count]) for i, each in enumerate(header) if each.strip()), lines)

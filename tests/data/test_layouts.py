@@ -12,8 +12,10 @@ from rlhf_reinforce.data import Prompts, load_data, read_rows
 from rlhf_reinforce.data.history import PromptHistory
 from rlhf_reinforce.data.pairs import read_pairs
 from rlhf_reinforce.errors import UserError
+from rlhf_reinforce.rewards import RewardSet, TrainerState
+from rlhf_reinforce.rollouts import Completion
 from tests.support.classifiers import assistant, user
-from tests.support.tiny import tiny_tokenizer
+from tests.support.tiny import EOS, tiny_tokenizer
 
 SYSTEM = [{"role": "system", "content": "be"}]
 SOLVED = user("6+7?") + assistant("it is 13")
@@ -77,6 +79,16 @@ def test_public_layouts_work_as_they_come_in_any_container(container, caplog):
         assert (name, prompt.content, prompt.columns.get("answer")) == (name, chat, answer)
         assert prompt.ids == TOKENIZER.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize("name", ["verl", "openr1", "numina", "messages", "sharegpt", "alpaca"])
+def test_the_maths_reward_grades_public_layouts_with_no_setting(name):
+    row = json.loads(json.dumps(PUBLIC[name][0]).replace("so 13", r"so $\\boxed{13}$").replace("it is 13", "#### 13"))
+    data, rewards = prompts([row]), RewardSet("math", TOKENIZER)
+    rewards.check(data.rows)
+    group = [Completion([*TOKENIZER.encode(text)[1:], EOS], [], 0.0, True) for text in ("13", "12")]
+    (scores,), _ = rewards.score(data.first(), [group], TrainerState())
+    assert [score.total for score in scores] == [1, 0]
 
 
 @pytest.mark.parametrize("column", ["messages", "conversations", "chosen"])
