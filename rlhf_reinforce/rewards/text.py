@@ -24,8 +24,8 @@ _THINKING = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "though
 _LONGEST_FIRST = sorted([*_THINKING, *_THINKING.values()], key=len, reverse=True)
 _THINKING_TAG = re.compile(f"({'|'.join(map(re.escape, _LONGEST_FIRST))})")
 _KEPT_TOKENS = {*_LONGEST_FIRST, "<answer>", "</answer>", "<|start|>", "<|message|>"}
-# The header of a message, such as `<|start|>assistant to=user<|message|>`, and any marker at its end.
-_FRAME = re.compile(r"\A.{0,50}?<\|message\|>|<\|start\|>assistant|<\|\w+\|>")
+# The header of a message, such as `<|start|>assistant to=user<|message|>`, and the markers around its text.
+_FRAME = re.compile(r"\A.{0,50}?<\|message\|>|<\|start\|>assistant|<\|(?:end|return|eot|(?:START|END)_RESPONSE)\|>")
 _TURN_START = re.compile(r"(?:\A|[\n>\]:.?!]|assistant) *\Z")
 
 

@@ -91,6 +91,7 @@ def test_a_pattern_that_names_the_reasoning_sees_it():
     texts = ["<think>Step 1</think>a", "<think>a</think>Step 1"]
     assert format_reward(texts, pattern=r"Step \d") == [0, 1]
     assert format_reward(texts, pattern=r"<think>.*Step \d.*</think>") == [1, 0]
+    assert format_reward(["<think>a</think><|solution|>b"], pattern=r"<\|solution\|>") == [1]
     assert format_reward(["so</think>a", "so"], prompts=["<think>\nOkay,"] * 2) == [1, 0]
 
 

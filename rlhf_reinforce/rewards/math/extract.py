@@ -25,7 +25,7 @@ def extracted_answer(text: str, finished: bool | None = None) -> str | None:
 
     Text that was cut off needs a complete, marked answer. If `finished` is not known, unmarked text must look complete.
     """
-    text = "\n" + outside_thinking(text).translate(FULL_WIDTH)
+    text = "\n" + (reply if (reply := outside_thinking(text)).isascii() else reply.translate(FULL_WIDTH))
     cut_off = finished is False
     whole = text[: max(text.rfind("\n"), text.rfind(". ")) + 1] if cut_off else text  # a cut "18" may have been "180"
     marks = [*_listed(text), *_tagged(text, whole)]

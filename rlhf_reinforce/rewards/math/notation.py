@@ -56,7 +56,7 @@ _OPTION = re.compile(rf"\(?([A-J])(?:\)|[.:](?= )|$) ?(?![-+*/^] |or\b)((?:(?!{L
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<decimal>{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?: (?P<scale>{'|'.join(SCALES)}))?"
-    r"|(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac\{(?P<top>\d+)\}\{(?P<bottom>\d+)\}|(?P<over>\d+) ?/ ?(?P<under>\d+)))",
+    r"|(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac\{(?P<top>\d+)\}\{(?P<bottom>\d+)\}|(?P<over>\d+)\.? ?/ ?(?P<by>\d+)))",
     re.IGNORECASE,
 )
 is_plain = re.compile(r"-?(?:[0-9]{1,100}|[1-9][0-9]{0,2}(?:,[0-9]{3}){1,30})(?:\.[0-9]{1,100})?").fullmatch
@@ -118,7 +118,7 @@ def _number(text: str) -> Fraction | None:
         return None
     if found["decimal"]:
         size = Fraction(found["decimal"].replace(",", "")) * SCALES.get((found["scale"] or "").lower(), 1)
-    elif bottom := int(found["bottom"] or found["under"]):
+    elif bottom := int(found["bottom"] or found["by"]):
         size = int(found["whole"] or 0) + Fraction(int(found["top"] or found["over"]), bottom)
     else:
         return None

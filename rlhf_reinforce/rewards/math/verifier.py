@@ -60,6 +60,8 @@ def verdicts(pairs: Sequence[tuple[Answer, str]]) -> list[bool | None]:
 
 def _judged(gold: Answer, given: Answer) -> bool | Question:
     """The verdict if structure decides it, or else what to ask math-verify."""
+    if gold.measure == given.measure and is_plain(gold.latex) and is_plain(given.latex):
+        return gold.number == given.number
     if gold.measure and given.measure and gold.measure != given.measure:
         return False
     (gold_letter, gold_value), (letter, value) = gold.option, given.option

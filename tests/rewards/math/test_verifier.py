@@ -1,13 +1,16 @@
 from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf_reinforce.rewards import exact_match_reward, math_reward
-from rlhf_reinforce.rewards.math import verifier
+from rlhf_reinforce import UserError
+from rlhf_reinforce.rewards import RewardSet, exact_match_reward, math_reward
+from rlhf_reinforce.rewards.math import symbolic, verifier
 from tests.support.grading import boxed, reward
+from tests.support.tiny import tiny_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -51,6 +54,7 @@ from tests.support.grading import boxed, reward
         (r"\frac{1}{3} \approx 0.33", r"\frac13"),
         ("{18}", "18"),
         ("2", "4/2"),
+        ("-1.5", "-3./2"),
         (r"\frac{1}{2} + \frac{\sqrt{5}}{2}", r"\frac{1+\sqrt5}{2}"),
         (r"\frac{1+\sqrt5}{2}", r"\frac{1}{2} + \frac{\sqrt{5}}{2}"),
         (r"\frac{3}{4}\sqrt{3}", r"\frac{3\sqrt{3}}{4}"),
@@ -249,3 +253,19 @@ PIECES = [
 def test_the_quick_reading_of_a_worked_gold_answer_agrees_with_the_full_one(working, last):
     gold = f"{''.join(working)}\n#### {last}"
     assert verifier.readable(gold) == (verifier.gold_answer(gold) is not None)
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [("1024", r"1.024 \times 10^3", "x = 32 * 32"), (r"2\sqrt{113}", r"\sqrt{452}", r"\sqrt{452 + 0}")],
+)
+def test_a_finished_value_need_not_be_the_simplest(gold, right, wrong):
+    assert [boxed(right, gold), boxed(wrong, gold)] == [1.0, 0.0]
+
+
+def test_gold_answers_are_read_at_the_start_without_the_parser(monkeypatch):
+    monkeypatch.setattr(symbolic, "_reply", None)
+    answers = ["12 (pears)", ["$2^{k}$"], r"\{x \mid x \neq 3\}", "proof", ["1", "2"], r"\frac{1}{"]
+    rows = SimpleNamespace(columns=["answer"], column=lambda _: answers, where=lambda index: f"row {index}")
+    with pytest.raises(UserError, match=r"3 of 6 .*\n.*row 3: 'proof'\n.*row 4.*\n.*row 5"):
+        RewardSet(["math"], tiny_tokenizer()).check(rows)
