@@ -1,6 +1,6 @@
 """How right and how fast the maths verifier is, beside math-verify alone.
 
-    python benchmarks/verifier.py --labelled OUTPUTS.jsonl --solutions MATH500.jsonl [--cross]
+    python benchmarks/verifier.py --labelled OUTPUTS.jsonl --solutions MATH500.jsonl --golds GOLDS.jsonl [--cross]
 
 Each verifier is timed in a new process, from cold caches. Starting our worker counts as work, not as an import.
 """
@@ -66,6 +66,29 @@ def cross(rows):
         print(f"  {first}   and   {second}")
 
 
+def echoes(rows):
+    from rlhf_reinforce.rewards import math_reward
+
+    rewards = math_reward([row["problem"] for row in rows], [row["answer"] for row in rows], [True] * len(rows))
+    print(f"A completion that repeats its question scores on {rewards.count(1.0)} of {len(rows)}")
+
+
+def golds(rows):
+    """An unreadable gold answer is reported at the start of a run. One that scores 0 would go unnoticed."""
+    from rlhf_reinforce.rewards import math_reward
+
+    answers = [row["answer"] for row in rows]
+    start = time.perf_counter()
+    rewards = math_reward([rf"\boxed{{{row['boxed']}}}" for row in rows], answers, skip_unreadable=True)
+    print(
+        f"Of {len(rows)} gold answers, {rewards.count(1.0)} match their own boxed value, {rewards.count(None)} are "
+        f"unreadable and {rewards.count(0.0)} score 0, in {time.perf_counter() - start:.2f} s"
+    )
+    for answer, reward in zip(answers, rewards, strict=True):
+        if reward != 1:
+            print(f"  {reward}: {answer!r:.100}")
+
+
 def read(path):
     return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
 
@@ -73,11 +96,12 @@ def read(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--labelled", type=Path, help="JSON Lines with `completion`, `answer` and `correct`")
-    parser.add_argument("--solutions", type=Path, help="JSON Lines with `solution` and `answer`")
+    parser.add_argument("--solutions", type=Path, help="JSON Lines with `problem`, `solution` and `answer`")
+    parser.add_argument("--golds", type=Path, help="JSON Lines with `answer`, and `boxed`: what a right reply boxes")
     parser.add_argument("--cross", action="store_true", help="also try each solution on the other answers (slow)")
     args = parser.parse_args()
-    if not args.solutions and (args.cross or not args.labelled):
-        parser.error("give --labelled or --solutions; --cross needs --solutions")
+    if not args.solutions and (args.cross or not (args.labelled or args.golds)):
+        parser.error("give --labelled, --solutions or --golds; --cross needs --solutions")
     if args.labelled:
         print("Labelled outputs")
         rows = read(args.labelled)
@@ -86,8 +110,11 @@ def main():
         print("Reference solutions against their own answers")
         rows = read(args.solutions)
         compare(rows, "solution", [True] * len(rows))
+        echoes(rows)
         if args.cross:
             cross(rows)
+    if args.golds:
+        golds(read(args.golds))
 
 
 if __name__ == "__main__":
