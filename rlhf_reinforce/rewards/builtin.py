@@ -1,7 +1,9 @@
 """The built-in rewards. Their keyword-only arguments are their options."""
 
+import ast
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import regex
@@ -25,7 +27,7 @@ def math_reward(
 ) -> list[float | None]:
     """1.0 if the one final answer equals `answer`, else 0.0. None only where `answer` itself cannot be read."""
     texts = whole_texts(completions, prompts)
-    golds = [gold_answer(unwrapped(each)) for each in answer]
+    golds = [gold_answer(math_gold(each)) for each in answer]
     rows = enumerate(zip(golds, texts, [None] * len(texts) if finished is None else finished, strict=True))
     pairs = {i: (gold, given) for i, (gold, text, ended) in rows if gold and (given := extracted_answer(text, ended))}
     right = dict(zip(pairs, verdicts(list(pairs.values())), strict=True))
@@ -56,6 +58,14 @@ def unwrapped(gold: Any) -> Any:
     """Some data sets keep each gold answer in a list of one. A longer list could be parts or alternatives."""
     gold = gold.tolist() if hasattr(gold, "tolist") and gold.ndim else gold
     return gold[0] if isinstance(gold, list | tuple) and len(gold) == 1 else gold
+
+
+def math_gold(gold: Any) -> Any:
+    """A CSV file holds such a list as text. For `exact_match`, that text could be the answer itself."""
+    if isinstance(gold, str) and gold.startswith(('["', "['")):
+        with suppress(ValueError, SyntaxError):
+            gold = ast.literal_eval(gold)
+    return unwrapped(gold)
 
 
 def is_text(gold: Any) -> bool:

@@ -186,7 +186,9 @@ def test_a_choice_counts_by_its_letter_or_its_value(gold, right, wrong):
     assert [boxed(answer, gold) for answer in right + wrong] == [1.0] * len(right) + [0.0] * len(wrong)
 
 
-@pytest.mark.parametrize("gold", [["7"], (7,), ["$7$"], np.array(["7"]), [r"So \boxed{7}."]], ids=repr)
+@pytest.mark.parametrize(
+    "gold", [["7"], (7,), '["7"]', "['7']", ["$7$"], np.array(["7"]), [r"So \boxed{7}."]], ids=repr
+)
 def test_a_list_of_one_gold_answer_is_that_answer(gold):
     assert [boxed(7, gold), boxed(8, gold)] == [1.0, 0.0]
 
@@ -202,6 +204,7 @@ def test_exact_match_takes_a_list_of_one_too():
         "Proof.",
         r"\text{proof}",
         "notfound",
+        '["1", "2"]',
         "12 (about 3 dozen)",
         "12 (million people)",
         "?",
