@@ -10,7 +10,7 @@ from .extract import extracted_answer
 from .notation import FULL_WIDTH, MAX_LENGTH, PERCENT, Answer, is_plain, read
 from .symbolic import Question, Reply, replies
 
-_SOLUTION = re.compile(r"\\boxed|\\fbox|####|<answer>|[Aa]nswer(?: is|:)|^A:|\b(?<![\\{])[A-Za-z]{2,} .*\.\Z", re.M)
+_SOLUTION = re.compile(r"\\boxed|\\fbox|####|<answer>|[Aa]nswer(?: is|:)|^A:", re.MULTILINE)
 _ANY_MARK = re.compile(r'[\\#\["]|<[a-z|/]')
 _PLACEHOLDER = re.compile(r"n/?a|nan|null|none|unknown|tbd|todo|inf|not ?found|(\\text\{)?proof\W*", re.IGNORECASE)
 _NO_VALUE = re.compile(r"^\W*$|(?<!\^)[-+*/=^_]$|(?<![\\\w])[A-Za-z]{3,} [A-Za-z]{3,}|\d (?=\().*[ (][a-z]{4}.*\)$")
@@ -40,7 +40,8 @@ def gold_answer(gold: Any) -> Answer | None:
 
 @lru_cache(maxsize=2**14)
 def _gold_answer(gold: str) -> Answer | None:
-    text = extracted_answer(gold, True) if _SOLUTION.search(gold) else gold
+    worked = _SOLUTION.search(gold) or gold.endswith(".") and re.search(r"(?<![\\{\w])[A-Za-z]{2,} ", gold)
+    text = extracted_answer(gold, True) if worked else gold
     if not text or len(text) > MAX_LENGTH or _PLACEHOLDER.fullmatch(text):
         return None
     answer = read(text)
