@@ -26,5 +26,5 @@ class RewardConfig(Settings):
 
     def contradictions(self) -> Iterator[str]:
         # The number of steps may be known only once the pairs are counted, and is checked again then.
-        counted = dict(self) | {"max_steps": self.max_steps or self.warmup_steps}
+        counted: dict[str, Any] = dict(self) | {"max_steps": self.max_steps or self.warmup_steps}
         return Settings.contradictions(self.model_construct(**counted))

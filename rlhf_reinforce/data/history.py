@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from hashlib import blake2b
+from itertools import chain
 
 import numpy as np
 
@@ -67,14 +68,16 @@ class PromptHistory:
         wanted = max(1, round(size * len(rows) if size < 1 else size))
         counts = Counter(keys)
         distinct = list(counts)
-        candidates: Iterable[Hashable] = (distinct[i] for i in np.random.default_rng(0).permutation(len(distinct)))
+        order = np.random.default_rng(0).permutation(len(distinct))
+        candidates: Iterable[Hashable] = (distinct[i] for i in order)
         if self._trained.size or self._held_before.size:
-            ids, shuffled = _ids(prompts), list(candidates)
-            held_before = {keys[i] for i in np.flatnonzero(np.isin(ids, self._held_before))}
-            taken = held_before | {keys[i] for i in np.flatnonzero(np.isin(ids, self._trained))}
+            ids = _ids(prompts)
+            rows_held = np.flatnonzero(np.isin(ids, self._held_before)).tolist()
+            held_before = dict.fromkeys(keys[i] for i in sorted(rows_held, key=ids.__getitem__))  # shuffled by hash
+            taken = held_before.keys() | {keys[i] for i in np.flatnonzero(np.isin(ids, self._trained)).tolist()}
             # With the largest group last, the same data and size give the earlier choice whole.
-            first = sorted((key for key in shuffled if key in held_before), key=counts.__getitem__)
-            candidates = first + [key for key in shuffled if key not in taken]
+            first = sorted(held_before, key=counts.__getitem__)
+            candidates = chain(first, (key for key in candidates if key not in taken))
         held, count = set(), 0
         for key in candidates:
             if count >= wanted:

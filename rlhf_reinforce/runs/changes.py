@@ -1,5 +1,6 @@
 """What a resume may change, and changes.jsonl, which says what each resume did change."""
 
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -8,7 +9,10 @@ from typing import Any
 
 from ..errors import UserError
 from . import logs
+from .checkpoints import read_provenance
 from .provenance import Provenance
+
+logger = logging.getLogger(__name__)
 
 CHANGES = "changes.jsonl"
 
@@ -41,11 +45,6 @@ def read_changes(run: Path) -> list[Change]:
     return [Change(line["step"], line["settings"], line["rescaled"]) for line in logs.read(run / CHANGES)]
 
 
-def scale_starts(run: Path, metric: str) -> list[int]:
-    """The steps from which `reward` or `eval_reward` measures something other than it did before."""
-    return [change.rescaled[metric] for change in read_changes(run) if metric in change.rescaled]
-
-
 class Rescaling:
     """Follows the lines of metrics.jsonl, to find those that do not compare with earlier ones of their kind."""
 
@@ -59,8 +58,24 @@ class Rescaling:
         return bool(reached)
 
 
-def append(run: Path, change: Change) -> None:
-    logs.append(run / CHANGES, [asdict(change)])
+def note_resume(
+    run: Path, record: dict[str, Any], new: dict[str, Any], provenance: Provenance | None, was_evaluated: bool
+) -> None:
+    """Says and writes down how the settings `new` and `provenance` differ from those of the checkpoint of `record`."""
+    step, settings = record["step"], allowed_changes(record, new)
+    before, after = _scales(record["settings"]), _scales(record["settings"] | new)
+    saved = read_provenance(run / f"checkpoint-{step}")
+    changed = _edited_metrics(saved, provenance) if saved and provenance else set()
+    changed |= {metric for metric in before if before[metric] != after[metric]}
+    # An evaluation that was cut short is made up for, under the new settings.
+    starts = {"reward": step + 1, "eval_reward": step + 1 if was_evaluated else step}
+    rescaled = {metric: start for metric, start in starts.items() if metric in changed}
+    for name, values in settings.items():
+        logger.warning(f"{_describe(name, *values)}.")
+    for metric, start in rescaled.items():
+        logger.warning(f"From step {start} on, `{metric}` measures something else, and is compared anew.")
+    if settings or rescaled:
+        logs.append(run / CHANGES, [asdict(Change(step + 1, settings, rescaled))])
 
 
 def allowed_changes(record: dict[str, Any], new: dict[str, Any]) -> dict[str, list[Any]]:
@@ -74,7 +89,7 @@ def allowed_changes(record: dict[str, Any], new: dict[str, Any]) -> dict[str, li
         if name == "adapter" and was == os.path.join(now or "", "final"):  # a run folder stands for its final/
             continue
         if why := _objection(name, was, now, record):
-            refused.append(f"  {describe(name, was, now)}, but {why}.")
+            refused.append(f"  {_describe(name, was, now)}, but {why}.")
         else:
             allowed[name] = [was, now]
     if refused:
@@ -83,18 +98,12 @@ def allowed_changes(record: dict[str, Any], new: dict[str, Any]) -> dict[str, li
     return allowed
 
 
-def describe(name: str, was: Any, now: Any) -> str:
+def _describe(name: str, was: Any, now: Any) -> str:
     return f"`{name}` was {was!r} and is now {now!r}"
 
 
-def rescaled_metrics(was: dict[str, Any], now: dict[str, Any]) -> set[str]:
-    """Which of `reward` and `eval_reward` measure one thing under the settings `was`, and another under `now`."""
-    before, after = _scales(was), _scales(was | now)
-    return {metric for metric in before if before[metric] != after[metric]}
-
-
-def edited_metrics(was: Provenance, now: Provenance) -> set[str]:
-    """As `rescaled_metrics`, for what no setting shows: a reward's code, and the evaluation rows."""
+def _edited_metrics(was: Provenance, now: Provenance) -> set[str]:
+    """Those whose meaning changed in a way that no setting shows: by a reward's code, or the evaluation rows."""
     edited = {metric for metric, code in was.rewards.items() if now.rewards.get(metric) != code}
     if was.rewards and "eval" in was.data and now.data.get("eval") != was.data["eval"]:
         edited.add("eval_reward")

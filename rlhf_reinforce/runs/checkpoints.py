@@ -48,7 +48,7 @@ def write(target: Path, checkpoint: Checkpoint, settings: dict[str, Any], write_
 def read(folder: Path) -> Checkpoint:
     from safetensors.torch import load_file
 
-    record, tensors = read_record(folder), {}
+    record, tensors = read_record(folder), dict[str, Any]()
     for path in sorted(folder.glob(SHARDS)):
         # Copies, because the file will be deleted while they are in use.
         tensors |= {name: tensor.clone() for name, tensor in load_file(path).items()}

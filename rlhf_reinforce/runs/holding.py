@@ -14,6 +14,9 @@ from .folder import LOCK, fresh_folder, lock
 class HeldFolder:
     """Keeps the lock and the logs open, since an open file can be found after a move, and read after its deletion."""
 
+    path: Path
+    _lock_file: BufferedReader
+
     def __init__(self, path: Path) -> None:
         self._logs: dict[str, BufferedReader] = {}
         self._take(path)

@@ -7,8 +7,9 @@ from ..config import Config, RewardConfig
 from ..sharing import without_secrets
 from .provenance import Provenance
 
-# What format 1 did, where a setting has been added since whose default does something else.
-_SETTINGS_OF_FORMAT_1 = {"missing_reward": "zero"}
+# What format 1 did, where a setting has been added since whose default does something else. A resumed run keeps
+# its own value of each, unless the user gives one.
+SETTINGS_OF_FORMAT_1 = {"missing_reward": "zero"}
 
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +18,7 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     fields = (RewardConfig if _trains_a_reward_model(settings) else Config).model_fields
     added = {name: field.default for name, field in fields.items() if name not in settings}
     if version == 1:
-        added |= {name: value for name, value in _SETTINGS_OF_FORMAT_1.items() if name in added}
+        added |= {name: value for name, value in SETTINGS_OF_FORMAT_1.items() if name in added}
         settings = without_secrets(settings)  # it wrote some
     return record | {"format": version, "settings": settings | added}
 

@@ -40,7 +40,8 @@ class Provenance:
             if stored["format"] <= FORMAT:
                 values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
                 values |= {name: b64decode(stored[name]) for name in ("trained", "held_out")}
-                return cls(**values | {"date": datetime.fromisoformat(stored["date"])})
+                values["date"] = datetime.fromisoformat(stored["date"])
+                return cls(**values)
         except (ValueError, LookupError, TypeError):
             raise UserError(f"{folder / PROVENANCE} is damaged. Restore it, or use another checkpoint.") from None
         raise too_new(folder, stored["format"])

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -12,13 +11,15 @@ from ..config import Settings
 from ..errors import UserError
 from ..rollouts import Group, Metrics
 from ..sharing import for_sharing
-from . import changes, checkpoints, files, logs
-from .changes import Change, allowed_changes, scale_starts
+from . import checkpoints, files, logs
+from .best import BestSteps
+from .changes import note_resume, read_changes
 from .checkpoints import Checkpoint, ModelWriter
 from .diagnosis import Finding, Watch
 from .display import Progress, show_messages
 from .folder import LOGS, check_contents, check_start, fresh_folder, resolved, write_config
 from .holding import HeldFolder
+from .migration import SETTINGS_OF_FORMAT_1
 from .provenance import Provenance
 from .report import write_report
 from .rewinding import rewind
@@ -29,7 +30,6 @@ from .wording import headline
 logger = logging.getLogger(__name__)
 
 REPORT_SECONDS, REPORT_SHARE = 10, 0.01  # the least time between refreshes, and their greatest share of the run
-KEPT = ("missing_reward",)  # a recipe that does not name it has meant different things in different versions
 
 
 class Run:
@@ -40,7 +40,6 @@ class Run:
 
     def __init__(self, settings: Settings, resume: Resume = False) -> None:
         self._settings, self._resume = settings, resume
-        self._evaluations: dict[int, tuple[bool, float]] = {}
         self._unreported = self._displaced = False
 
     def __enter__(self) -> Self:
@@ -70,7 +69,8 @@ class Run:
     def keep_settings(self) -> dict[str, Any]:
         """The settings in which a resumed run keeps its own value, since none is given. Call it before `begin`."""
         stored = checkpoints.read_record(self._checkpoint)["settings"] if self._checkpoint else {}
-        kept = {name: stored[name] for name in KEPT if name in stored and name not in self._settings.model_fields_set}
+        names = (SETTINGS_OF_FORMAT_1.keys() & stored.keys()) - self._settings.model_fields_set
+        kept = {name: stored[name] for name in sorted(names)}
         for name, value in kept.items():
             if value != (default := getattr(self._settings, name)):
                 logger.info(f"The run keeps `{name}: {value}`. To change that, pass `--{name} {default}`.")
@@ -85,16 +85,15 @@ class Run:
         root, record = self._root, checkpoints.read_record(self._checkpoint) if self._checkpoint else None
         last = record["step"] if record else -1
         self._step, self._values = max(last, 0), resolved(self._settings, root)
-        changed = allowed_changes(record, self._values) if record else {}
         logger.info(f"Resuming {self.folder} after step {last}." if record else f"Run folder: {self.folder}")
         with files.writing_to(self.folder):
             self._start_trackers(last + 1)  # first, since a tracker can refuse to start
             rewind(root, self._start, last, self._damaged, self._values)
             if record:
-                self._note_changes(changed, record["settings"], provenance)
+                note_resume(root, record, self._values, provenance, self.has_evaluation(last))
             self._held.hold_logs(*LOGS)
-        self._watch = Watch(self._values, changes.read_changes(root))
-        self._scale_starts = scale_starts(root, "eval_reward")
+        changes = read_changes(root)
+        self._watch, self._best = Watch(self._values, changes), BestSteps(changes)
         for line in logs.read(root / logs.METRICS):
             self._remember(line)
         self._progress = self._stack.enter_context(Progress(self._step, self._settings.max_steps))
@@ -123,7 +122,7 @@ class Run:
 
     def is_best(self, step: int) -> bool:
         """Whether this step's evaluation beats all before it that measured the same thing."""
-        return step in self._best(self._evaluations)
+        return self._best.is_best(step)
 
     def wants_checkpoint(self, step: int) -> bool:
         """Whether this step is to be saved, whatever `save_steps` says."""
@@ -141,7 +140,7 @@ class Run:
             logger.warning(f"Step {checkpoint.step} is saved in {self.folder / name}.")
             self._displaced = False
         saved = checkpoints.by_step(self._root)
-        best = self._best(saved.keys() & self._evaluations)
+        best = self._best.among(saved)
         for step in list(saved)[self._values.get("save_total_limit", 1) :]:
             if step not in best:
                 files.discard(saved[step])
@@ -159,25 +158,6 @@ class Run:
     def _start_trackers(self, first_step: int) -> None:
         if self._settings.report_to:
             self._track = self._trackers.enter_context(tracking(self._root, self._values, first_step))
-
-    def _note_changes(self, settings: dict[str, list[Any]], was: dict[str, Any], now: Provenance | None) -> None:
-        rescaled = changes.rescaled_metrics(was, self._values)
-        if now and (saved := checkpoints.read_provenance(self._root / f"checkpoint-{self._step}")):
-            rescaled |= changes.edited_metrics(saved, now)
-        for name, values in settings.items():
-            logger.warning(f"{changes.describe(name, *values)}.")
-        starts = dict.fromkeys(sorted(rescaled, reverse=True), self._step + 1)
-        if "eval_reward" in starts and not self.has_evaluation(self._step):  # one that was cut short is made up for
-            starts["eval_reward"] = self._step
-        for metric, step in starts.items():
-            logger.warning(f"From step {step} on, `{metric}` measures something else, and is compared anew.")
-        if settings or starts:
-            changes.append(self._root, Change(self._step + 1, settings, starts))
-
-    def _best(self, steps: Iterable[int]) -> set[int]:
-        """The best of these evaluations on each scale that the run has had."""
-        worst_first = sorted(steps, key=lambda step: (self._evaluations[step], -step))
-        return set({bisect_right(self._scale_starts, step): step for step in worst_first}.values())
 
     def _write_checkpoint(self, name: str, checkpoint: Checkpoint, write_model: ModelWriter | None) -> None:
         def write(root: Path) -> None:
@@ -214,9 +194,7 @@ class Run:
         return True
 
     def _remember(self, line: logs.Line) -> list[Finding]:
-        if line.get("eval_reward") is not None:
-            # A mean that leaves much of the set out ranks below any that does not.
-            self._evaluations[line["step"]] = (logs.unscored(line) < logs.MUCH_UNSCORED, line["eval_reward"])
+        self._best.see(line)
         return self._watch.see(line)
 
     def _report(self) -> None:

@@ -2,51 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from ..config import Settings
 from ..data.clock import Clock
-from ..data.history import PromptHistory
 from ..data.order import epoch_order
 from ..errors import UserError
 from ..runs.checkpoints import read_provenance, read_record
 from ..runs.provenance import Kind, Provenance
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Data(Generic[T]):
-    """A trainer's examples, such as prompts or pairs."""
-
-    train: T
-    evaluation: T | None
-    history: PromptHistory
-    fingerprint: Callable[[T], str]
-
-    @cached_property
-    def fingerprints(self) -> dict[str, str]:
-        sets = {"train": self.train, "eval": self.evaluation}
-        return {name: self.fingerprint(examples) for name, examples in sets.items() if examples}
-
-
-@dataclass(frozen=True)
-class Source(Generic[T]):
-    """Reads a trainer's data, as often as needed."""
-
-    kind: Kind
-    settings: Settings
-    dataset: Any  # as passed to the trainer; None leaves it to the settings
-    eval_dataset: Any
-    reader: Callable[["Source[T]", PromptHistory, Clock], Data[T]]
-
-    def read(self, past: Provenance, clock: Clock) -> Data[T]:
-        return self.reader(self, PromptHistory(past.trained, past.held_out), clock)
+from .reading import Data, Source, T
 
 
 @dataclass(frozen=True)
@@ -73,14 +40,19 @@ def find_ancestry(settings: dict[str, Any], source: Source[Any], visited: frozen
     return found
 
 
+def retrace_draws(data: Data[Any], kind: Kind, seed: int, position: int) -> None:
+    """Notes the rows that a run of format 1 had taken. A reward model's pairs count as soon as they are read."""
+    if kind == "policy":
+        for row in epoch_order(seed, 0, len(data.train))[:position].tolist():
+            data.history.note_drawn(row)
+
+
 def _retrace(folder: Path, past: Provenance, source: Source[Any], visited: frozenset[Path]) -> Ancestry:
     """Format 1 lists no prompts, so this finds the data that has its fingerprint, and takes its rows as it did."""
     record = read_record(folder)
     settings = record["settings"]
     if data := _find_data(settings, past, source):
-        if past.kind == "policy":  # a reward model's pairs count as soon as they are read
-            for row in epoch_order(settings["seed"], 0, len(data.train))[: record["state"]["position"]].tolist():
-                data.history.note_drawn(row)
+        retrace_draws(data, past.kind, settings["seed"], record["state"]["position"])
         own = Ancestry(replace(past, trained=data.history.trained(), held_out=data.history.held_out))
     else:
         alike = Path(str(settings["dataset"])).name == Path(str(source.settings.dataset)).name

@@ -22,8 +22,9 @@ from ..errors import UserError
 from ..runs import Checkpoint
 from ..runs.checkpoints import read_provenance
 from ..runs.provenance import Provenance, require_base
-from .ancestry import Ancestry, Source, T, find_ancestry
+from .ancestry import Ancestry, find_ancestry, retrace_draws
 from .processes import World
+from .reading import Source, T
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +64,11 @@ class Lineage(Generic[T]):
         """Refuses processes that stand on other data or weights, and gives all the first one's random weights."""
         if world.size > 1:
             base, history = world.locally(self.measure_base), self.data.history
-            values = {"dataset": self.data.fingerprints["train"], "model": (base, list(self.embeddings))}
-            values["adapter"] = (self.clock.now, history.held_out, len(history.trained()))
+            values = {
+                "dataset": self.data.fingerprints["train"],
+                "model": (base, list(self.embeddings)),
+                "adapter": (self.clock.now, history.held_out, len(history.trained())),
+            }
             world.agree(settings | values, [*trained.values(), *self.embeddings.values()])
 
     def measure_base(self) -> dict[str, int]:
@@ -121,6 +125,8 @@ class Lineage(Generic[T]):
                 "Set `lora_target_modules` back, or pass the same model and adapter."
             )
         self._resume_data(saved, folder)
+        if saved.format == 1:
+            retrace_draws(self.data, saved.kind, self._source.settings.seed, checkpoint.state["position"])
         for name, weight in own.items():
             weight.data.copy_(embeddings[name])
         self.embeddings = own

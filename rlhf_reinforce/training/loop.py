@@ -90,7 +90,7 @@ class Loop(ABC):
                 before = self._evaluate_into(run)
             elif self._evaluation_is_due() and not on_main(lambda: run.has_evaluation(self.steps)):
                 after = self._evaluate_into(run)
-            checkpoint = None  # a second copy of the weights and their moments
+            del checkpoint  # a second copy of the weights and their moments
             ending = False
             while self.steps < config.max_steps and not ending:
                 with self._rescuing(run):

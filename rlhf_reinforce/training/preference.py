@@ -1,7 +1,6 @@
 """Trains a reward model on preference pairs, by the Bradley-Terry loss −log σ(score of chosen − score of rejected)."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
@@ -16,24 +15,22 @@ from transformers import AutoModelForSequenceClassification
 
 from ..config import RewardConfig
 from ..data import load_tokenizer
-from ..data.clock import Clock
 from ..data.exchanges import Exchanges
-from ..data.history import PromptHistory
 from ..data.order import row_at
-from ..data.pairs import Pair, encode_pairs, read_pairs, text_is_chat
+from ..data.pairs import Pair
 from ..engine.classifier import Ids
 from ..engine.model.loading import as_loaded, load_model, make_trainable, model_config, require_live_adapter
 from ..engine.startup import start_classifier
 from ..errors import UserError
 from ..rollouts import Metrics
 from ..runs import Checkpoint, Resume
-from .ancestry import Data, Source
 from .failures import explaining_memory
 from .lineage import Lineage
 from .loop import Loop, Step
 from .metrics import Evaluation, Stopwatch, wilson
 from .optimizer import Optimizer, schedule
 from .processes import World
+from .reading import Source, pair_data
 
 
 class RewardResult(NamedTuple):
@@ -138,7 +135,7 @@ class RewardTrainer(Loop):
         config = self.config.naming(model=model, dataset=dataset, eval_dataset=eval_dataset)
         self.tokenizer = tokenizer = load_tokenizer(config, tokenizer)
         source = model if isinstance(model, torch.nn.Module) else config.model
-        reader = partial(_read_pairs, tokenizer, model_config(source))
+        reader = partial(pair_data, tokenizer, model_config(source))
         self.lineage = Lineage(Source("reward", config, dataset, eval_dataset, reader), source, now)
         steps = math.ceil(config.num_train_epochs * len(self.pairs) / config.pairs_per_step)
         config = config.replace(max_steps=config.max_steps or steps)
@@ -186,26 +183,6 @@ class RewardTrainer(Loop):
         self.lineage.resume(checkpoint, self.classifier.weights, "weight/")
         self.optimizer.load(checkpoint.tensors)
         self.steps, self.position = checkpoint.step, checkpoint.state["position"]
-
-
-def _read_pairs(
-    tokenizer: Any, model: Any, source: Source[list[Pair]], history: PromptHistory, clock: Clock
-) -> Data[list[Pair]]:
-    config = source.settings
-    assert isinstance(config, RewardConfig)
-    rows, eval_rows = read_pairs(config, source.dataset, source.eval_dataset, history)
-    as_chat = config.use_chat_template
-    if as_chat is None and tokenizer.chat_template and text_is_chat(rows, config):
-        as_chat = True
-    exchanges = Exchanges(tokenizer, model, config.max_length, as_chat, clock)
-    pairs = encode_pairs(rows, config, exchanges)
-    for row in range(len(rows)):  # a reward model is trained by the epoch
-        history.note_drawn(row)
-    return Data(pairs, encode_pairs(eval_rows, config, exchanges) if eval_rows else None, history, _fingerprint)
-
-
-def _fingerprint(pairs: list[Pair]) -> str:
-    return str(zlib.crc32(np.array([zlib.crc32(np.array(ids).data) for pair in pairs for ids in pair[:2]]).data))
 
 
 def _wins(margins: Any) -> list[float]:

@@ -10,9 +10,7 @@ from torch.nn import Module
 from transformers import GenerationConfig
 
 from ..config import Config
-from ..data import Prompts, Rows, load_data, load_tokenizer, stop_ids
-from ..data.clock import Clock
-from ..data.history import PromptHistory
+from ..data import Prompts, load_tokenizer, stop_ids
 from ..engine.model.embeddings import require_embedded_tokens
 from ..engine.model.loading import as_loaded, load_model, make_trainable, model_config
 from ..engine.model.saving import require_saved
@@ -24,9 +22,9 @@ from ..rewards import RewardSet
 from ..rewards.model import RewardModel
 from ..runs.checkpoints import result
 from ..runs.provenance import Provenance
-from .ancestry import Data, Source
 from .lineage import Lineage
 from .processes import World
+from .reading import Source, prompt_data
 
 
 @dataclass(frozen=True)
@@ -77,20 +75,18 @@ def assemble(config: Config, world: World, given: Given, now: datetime) -> Parts
     config = config.naming(model=given.model, dataset=given.dataset, eval_dataset=given.eval_dataset)
     if config.adapter and (folder := Path(config.adapter).expanduser()).is_dir():
         config = config.replace(adapter=result(folder))  # a run folder stands for its final/
-    if not (rewards := given.rewards or config.rewards):
+    if not (specs := given.rewards or config.rewards):
         raise UserError("There is nothing to learn from. Set `rewards`, for instance to `math`.")
 
     tokenizer = load_tokenizer(config, given.tokenizer)
     source = given.model if isinstance(given.model, Module) else config.model
-    reader = partial(_read_prompts, tokenizer, _context(model_config(source).get_text_config()))
+    reader = partial(prompt_data, tokenizer, model_config(source))
     data = Source("policy", config, given.dataset, given.eval_dataset, reader)
     lineage = Lineage(data, source, now, given.provenance)
-    rewards, eval_rewards = (
-        specs and RewardSet(specs, tokenizer, partial(RewardModel, device=world.device, clock=lineage.clock))
-        for specs in (rewards, given.eval_rewards or config.eval_rewards)
-    )
-    config = config.replace(rewards=rewards.specs, eval_rewards=eval_rewards.specs if eval_rewards else [])
-    eval_rewards = eval_rewards or rewards
+    reward_model = partial(RewardModel, device=world.device, clock=lineage.clock)
+    rewards, eval_specs = RewardSet(specs, tokenizer, reward_model), given.eval_rewards or config.eval_rewards
+    eval_rewards = RewardSet(eval_specs, tokenizer, reward_model) if eval_specs else rewards
+    config = config.replace(rewards=rewards.specs, eval_rewards=eval_rewards.specs if eval_specs else [])
     rewards.check(lineage.data.train.rows)
     if lineage.data.evaluation:
         eval_rewards.check(lineage.data.evaluation.rows)
@@ -105,37 +101,6 @@ def assemble(config: Config, world: World, given: Given, now: datetime) -> Parts
     stops = list(dict.fromkeys(stops + _declared_stops(policy.base.generation_config, config.adapter)))
     config = as_loaded(config, model, is_new=not config.adapter and model is not given.model)
     return Parts(config, tokenizer, lineage, rewards, eval_rewards, policy, sample, stops)
-
-
-def _read_prompts(
-    tokenizer: Any, context: int | None, source: Source[Prompts], history: PromptHistory, clock: Clock
-) -> Data[Prompts]:
-    config = source.settings
-    assert isinstance(config, Config)
-
-    def prompts(rows: Rows, length_setting: str) -> Prompts:
-        return Prompts(rows, tokenizer, config, _prompt_limit(config, context, length_setting), clock, history)
-
-    rows, eval_rows = load_data(config, source.dataset, source.eval_dataset, history)
-    train = prompts(rows, "max_completion_length")
-    evaluation = prompts(eval_rows, "eval_max_completion_length") if eval_rows else None
-    return Data(train, evaluation, history, Prompts.fingerprint)
-
-
-def _context(text: Any) -> int | None:
-    """Past its original length, LongRoPE changes the positions of a whole batch, so the policy is not one function."""
-    rope = getattr(text, "rope_parameters", None) or {}
-    original = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    return original or getattr(text, "max_position_embeddings", None)
-
-
-def _prompt_limit(config: Config, context: int | None, setting: str) -> int | None:
-    length = getattr(config, setting) or config.max_completion_length
-    if context is None or context < 0:
-        return config.max_prompt_length
-    if length >= context:
-        raise UserError(f"`{setting}` is {length}, but the model holds only {context} tokens, prompt included.")
-    return min(config.max_prompt_length or context, context - length)
 
 
 def _declared_stops(generation: GenerationConfig, adapter: str | None) -> list[int]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.utils import cached_file
 
-_BLOCK, _CHUNK = 2**10, 2**20  # numbers that are summed together, and that are handled at a time
+_BLOCK, _CHUNK = 2**10, 2**22  # numbers that are summed together, and that are handled at a time
 # What may lie between a weight in its file and the same weight in a run.
 _ROUNDINGS = [(), (torch.float16,), (torch.bfloat16,), (torch.float16, torch.bfloat16)]
 
@@ -23,8 +23,13 @@ def checksum(weight: Tensor) -> int:
     """Of all its numbers, rounded to bfloat16. Blocks are summed on the device, so little travels to the host."""
     total = 0
     for chunk in weight.detach().flatten().split(_CHUNK):
-        bits = pad(chunk.to(torch.bfloat16), (0, -len(chunk) % _BLOCK)).view(torch.int64)
-        total = zlib.crc32(bits.view(-1, _BLOCK // 4).sum(1).cpu().numpy().tobytes(), total)
+        rounded = chunk.to(torch.bfloat16)
+        if len(rounded) % _BLOCK or rounded.storage_offset() % 4:  # a copy, which is whole blocks and aligned
+            rounded = pad(rounded, (0, -len(rounded) % _BLOCK))
+        blocks = rounded.view(torch.int64).view(-1, _BLOCK // 4)
+        # On CPU, numpy adds integers faster than torch does.
+        sums = blocks.numpy().sum(1) if blocks.device.type == "cpu" else blocks.sum(1).cpu().numpy()
+        total = zlib.crc32(sums.tobytes(), total)
     return total
 
 
