@@ -13,7 +13,7 @@ from ..errors import UserError, refuse_if_gated, suggest
 from .files import format_of, read_json, read_parquet
 from .folders import find_files, has_card, is_saved
 from .layouts import KNOWN_COLUMNS
-from .rows import Rows, clean_name
+from .rows import Rows
 from .spreadsheets import read_csv, read_workbook
 from .word_problems import SIZES, word_problems
 
@@ -40,7 +40,8 @@ def read_rows(
     spreadsheet's header. Messages use `name` for a source that has none.
     """
     if isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
+        if not (name := os.fspath(source)):
+            raise UserError("The name of the data set is empty. Give a file, a folder or a hub name.")
         if (source := _find(name, expected)) is None:
             (source, name, split), config_name = _load(name, config_name, split), None
     if isinstance(source, Mapping):
@@ -62,7 +63,7 @@ def _find(name: str, expected: Collection[str]) -> Any:
     if name == _BUILT_IN:
         return {split: partial(word_problems, split) for split in SIZES}
     if os.path.isdir(path):
-        return None if not name or is_saved(path) or has_card(path) else _splits_of(name, path, expected) or None
+        return None if is_saved(path) or has_card(path) else _splits_of(name, path, expected) or None
     if "*" in name and not os.path.exists(path):
         if not (splits := _splits_of(name, path, expected)):
             raise UserError(f"No data file matches `{name}`. The formats are {', '.join(_FORMATS)}.")
@@ -79,11 +80,7 @@ def _splits_of(name: str, path: Path, expected: Collection[str]) -> dict[str, Ca
         if others := [file.name for file in found if readable.get(file) != split]:
             more = f" and {len(others) - 5:,} more" if others[5:] else ""
             log.info(f"{name} ({split}) is {len(files):,} of its files, without {', '.join(others[:5])}{more}.")
-        parts = [_read_file(file, expected) for file in files]
-        for index, part in enumerate(parts):
-            if isinstance(part, dict):  # a workbook of several sheets
-                parts[index] = part[_pick(str(files[index]), part, split, ())]
-        return Rows.joined(f"{name} ({split})", parts)
+        return Rows.joined(f"{name} ({split})", [_read_file(file, expected) for file in files])
 
     return {split: partial(read, split) for split in readable.values()}
 
@@ -110,8 +107,6 @@ def _pick(name: str, splits: Collection[str], split: str | None, usual: Sequence
         split = next(
             (known for known in usual if known in splits), next(iter(splits)) if len(splits) == 1 else usual[0]
         )
-    if split not in splits and clean_name(split) in splits:
-        return clean_name(split)
     if split not in splits:
         raise UserError(
             f"There is no split `{split}` in {name}, only {', '.join(map(str, splits))}. "
@@ -133,8 +128,7 @@ def _as_rows(source: Any, name: str) -> Rows:
     return Rows.from_columns(name, ((column, source[column]) for column in source.column_names))
 
 
-def _read_file(path: Path, expected: Collection[str]) -> Any:
-    """Its rows, or for a workbook of several sheets the rows of each."""
+def _read_file(path: Path, expected: Collection[str]) -> Rows:
     if (suffix := format_of(path)) not in _FORMATS:
         raise UserError(f"Cannot tell the format of {path}. Save it as one of {', '.join(_FORMATS)}.")
     try:
@@ -149,7 +143,7 @@ def _read_file(path: Path, expected: Collection[str]) -> Any:
 def _load(name: str, config_name: str | None, split: str | None) -> tuple[Any, str, str | None]:
     """A folder or hub data set, its name, and the split that is still to be picked."""
     local = os.path.isdir(path := Path(os.path.expanduser(name)))
-    if not local and (name.startswith((".", "/", "~")) or name.count("/") > 1 or not name):
+    if not local and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise UserError(f"There is no data file or folder `{name}`.")
     import datasets
 

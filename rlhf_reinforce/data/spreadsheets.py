@@ -32,8 +32,8 @@ def read_csv(path: Path, expected: Collection[str]) -> Rows:
     return replace(_table(str(path), records), delimiter=delimiter)
 
 
-def read_workbook(path: Path, expected: Collection[str]) -> Rows | dict[str, Rows]:
-    """The sheets that have a header are splits, under their names."""
+def read_workbook(path: Path, expected: Collection[str]) -> Rows:
+    """The one sheet that names an expected column. The others are notes."""
     from python_calamine import CalamineError, load_workbook
 
     try:
@@ -46,13 +46,13 @@ def read_workbook(path: Path, expected: Collection[str]) -> Rows | dict[str, Row
         for title, sheet in sheets.items()
     }
     headed = [title for title, grid in grids.items() if any(_names(cells, expected) for cells in grid[:_TOP])]
-    tables = {}
-    for title in headed or grids:
-        name, records = f"{path} ({title})", list(enumerate(grids[title], 1))
-        start, _ = _find_header(name, {"": records[:_TOP]}, expected)
-        if rows := _table(name, iter(records[start - 1 :])):
-            tables[clean_name(title)] = replace(rows, delimiter="")
-    return tables if len(tables) > 1 else next(iter(tables.values()), Rows.from_records(str(path), []))
+    if not headed:
+        raise UserError(f"No sheet of {path} names a prompt's column in its first {_TOP} rows. Set `prompt_column`.")
+    if len(headed) > 1:
+        raise UserError(f"{path} has prompts in several sheets: {', '.join(headed)}. Save each as a file of its own.")
+    name, records = f"{path} ({headed[0]})", list(enumerate(grids[headed[0]], 1))
+    start, _ = _find_header(name, {"": records[:_TOP]}, expected)
+    return replace(_table(name, iter(records[start - 1 :])), delimiter="")
 
 
 class _Number(str):

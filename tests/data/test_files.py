@@ -127,12 +127,22 @@ def test_a_workbook_reads_like_the_csv_that_it_would_be_saved_as():
     assert rows.where(2) == "t.xlsx (Sums) line 7"
 
 
-def test_the_sheets_of_a_workbook_are_its_splits():
-    name = workbook(**{"Train": [["prompt"], ["a"]], "Week 2": [["prompt"], ["b"]]})
-    train, held_out = load_data(Config(dataset=name, eval_split="Week 2"))
-    assert (train.column("prompt"), held_out.column("prompt")) == (["a"], ["b"])
-    with pytest.raises(UserError, match="only one, two. Set `dataset_split`"):
-        read_rows(workbook(one=[["prompt"], ["a"]], two=[["prompt"], ["b"]]))
+@pytest.mark.parametrize(
+    ("sheets", "message"),
+    [
+        ({"Train": [["prompt"], ["a"]], "Week 2": [["prompt"], ["b"]]}, "prompts in several sheets: Train, Week 2"),
+        ({"Sums": [["task"], ["a"]]}, "No sheet of t.xlsx names a prompt's column.*Set `prompt_column`"),
+    ],
+)
+def test_a_workbook_is_refused_unless_one_sheet_has_the_prompts(sheets, message):
+    for source in (workbook(**sheets), "*.xlsx"):
+        with pytest.raises(UserError, match=message):
+            read_rows(source)
+
+
+def test_the_named_prompt_column_marks_the_sheet():
+    name = workbook(Notes=[["Read me"], ["by", "Sales"]], Sums=[["Task"], ["a"]])
+    assert load_data(Config(dataset=name, prompt_column="task"))[0].column("task") == ["a"]
 
 
 def test_a_cell_may_be_very_long():
@@ -198,6 +208,8 @@ def test_a_missing_file_is_not_taken_for_a_hub_name():
         read_rows("trian.csv")
     with pytest.raises(UserError, match="no data file or folder"):
         read_rows("./data")
+    with pytest.raises(UserError, match="name of the data set is empty"):
+        read_rows("")
 
 
 def test_every_form_of_a_datasets_object_gives_the_same_rows():
