@@ -55,6 +55,12 @@ class ChatEncoder:
         return [self._broken(item) for item in value] if isinstance(value, list) else value
 
 
+def encode_text(tokenizer: Any, text: str) -> list[int]:
+    """Text outside a chat gets the tokenizer's default special tokens, unless it starts with BOS."""
+    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False)
+
+
 def turn_markers(tokenizer: Any) -> set[str]:
     """The added tokens that the template writes around turns, the special ones in it, and BOS, EOS and so on."""
     written = ""

@@ -9,9 +9,10 @@ from weakref import WeakSet
 from ..config import Config
 from ..errors import UserError
 from ..rollouts import Message
-from .chats import ChatEncoder
+from .chats import ChatEncoder, encode_text
 from .clock import Clock
-from .messages import content_text, tool_schemas
+from .layouts import holds_questions
+from .messages import as_chat, content_text, tool_schemas, with_system, without_unset_keys
 from .rows import Row, clean_name
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,8 @@ class PromptEncoder:
         self.tokenizer, self.config, self.clock = tokenizer, config, clock
         self._text_is_chat = config.use_chat_template
         if self._text_is_chat is None:
-            is_raw = column == "prompt" and not (config.system_prompt or config.prompt_template)
-            self._text_is_chat = bool(tokenizer.chat_template) and not is_raw
+            wanted = holds_questions(column, config) or config.system_prompt
+            self._text_is_chat = bool(tokenizer.chat_template and wanted)
         self._shown: set[str] = set()  # of "system" and "tools", what the template is known to write
         for name in ("system_prompt", "prompt_template"):
             if re.search("[\a\b\f\v]", getattr(config, name) or ""):
@@ -63,11 +64,8 @@ class PromptEncoder:
                 "it is to be sent as a chat, but the model has no chat template. "
                 "Set `chat_template`, or give plain text without `use_chat_template`."
             )
-        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        # Arrow gives each message the keys of all the others, as None, and templates test for keys.
-        messages = [{key: value for key, value in message.items() if value is not None} for message in given]
-        if system and all(message["role"] != "system" for message in messages):
-            messages.insert(0, {"role": "system", "content": system})
+        given = without_unset_keys(as_chat(prompt, "user"))
+        messages = with_system(given, system)
         return self.chats.encode(self._checked_render(messages, tools, len(messages) > len(given))), messages
 
     def _checked_render(self, messages: list[Message], tools: Any, has_system_prompt: bool) -> str:
@@ -114,5 +112,4 @@ class PromptEncoder:
                 "The model has a chat template, but text in the column `prompt` is encoded as it is. "
                 "Set `use_chat_template: true` to send it as a user's message."
             )
-        has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        return tokenizer.encode(text, add_special_tokens=not has_bos, verbose=False)
+        return encode_text(tokenizer, text)

@@ -7,17 +7,11 @@ from typing import Any
 
 from ..errors import UserError
 from ..rollouts import Message
-from .chats import ChatEncoder
+from .chats import ChatEncoder, encode_text
 from .clock import Clock
-from .messages import content_text
+from .messages import Content, as_chat, content_text, without_unset_keys
 
 log = logging.getLogger(__name__)
-
-Content = str | list[Message]
-
-
-def as_chat(content: Content, role: str) -> list[Message]:
-    return ([{"role": role, "content": content}] if content else []) if isinstance(content, str) else content
 
 
 class Exchanges:
@@ -45,11 +39,8 @@ class Exchanges:
         if self._tell_of_text and not chat:
             self._tell_of_text = False
             log.warning("The reward model has a chat template, but reads text as it is. See `use_chat_template`.")
-        turns = [
-            {key: value for key, value in turn.items() if value is not None} | {"content": content_text(turn)}
-            for turn in as_chat(prompt, "user")
-            + (as_chat(reply, "assistant") or [{"role": "assistant", "content": ""}])
-        ]
+        given = as_chat(prompt, "user") + (as_chat(reply, "assistant") or [{"role": "assistant", "content": ""}])
+        turns = [turn | {"content": content_text(turn)} for turn in without_unset_keys(given)]
         first = int(turns[0]["role"] == "system")
         while len(ids := self._ids(turns, chat)) > self.max_length and len(turns) - first > 3:
             del turns[first : first + 2]  # a question with its answer, since templates want roles to alternate
@@ -79,9 +70,7 @@ class Exchanges:
             except Exception as error:  # a template is a program, and can fail in any way
                 raise UserError(f"The reward model's chat template refuses a chat: {error!s:.300}") from None
             return self.chats.encode(text)
-        text = ("\n\n" if chat else "").join(turn["content"] for turn in turns)
-        special = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
-        return tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        return encode_text(tokenizer, ("\n\n" if chat else "").join(turn["content"] for turn in turns))
 
 
 def _surplus(whole: Any, part: Any) -> range:

@@ -10,7 +10,7 @@ from ..config import Config, Settings
 from ..errors import UserError
 from ..rollouts import Message
 from .decimals import with_decimal_points
-from .messages import content_text, prompt_text, standard_form, tool_schemas
+from .messages import content_text, is_from, prompt_text, standard_form, tool_schemas, with_system
 from .rows import Rows, clean_name
 from .templates import compiled, fill
 
@@ -63,6 +63,11 @@ def find_layout(rows: Rows, settings: Settings) -> Layout | None:
 
 def prompt_column(rows: Rows, settings: Settings) -> str:
     return (find_layout(rows, settings) or LAYOUTS[0]).column
+
+
+def holds_questions(column: str, settings: Settings) -> bool:
+    """Whether text in `column` is a user's message. That in `prompt` may have been rendered already."""
+    return column != "prompt" or bool(settings.prompt_template)
 
 
 def read_prompts(rows: Rows, layout: Layout, settings: Settings) -> tuple[list[Any], dict[int, Message]]:
@@ -140,7 +145,7 @@ def for_each(rows: Rows, column: str, function: Callable[[Any], Any], values: It
 def _cut_references(prompts: list[Any]) -> dict[int, Message]:
     references: dict[int, Message] = {}
     for index, chat in enumerate(prompts):
-        while isinstance(chat, list) and chat and _is_from("assistant", chat[-1]):
+        while isinstance(chat, list) and chat and is_from("assistant", chat[-1]):
             references.setdefault(index, chat[-1])
             prompts[index] = chat = chat[:-1]
     return references
@@ -149,12 +154,7 @@ def _cut_references(prompts: list[Any]) -> dict[int, Message]:
 def _with_system(prompt: Any, system: Any) -> Any:
     if not (prompt and isinstance(system, str) and system.strip()):
         return prompt
-    chat = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    return chat if _is_from("system", chat[0]) else [{"role": "system", "content": system}, *chat]
-
-
-def _is_from(role: str, message: Any) -> bool:
-    return isinstance(message, dict) and message.get("role") == role
+    return with_system(prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}], system)
 
 
 def _answers(rows: Rows, layout: Layout, config: Config) -> list[Any] | None:

@@ -7,6 +7,8 @@ from ..errors import UserError
 from ..rollouts import Message
 from .rows import structured
 
+Content = str | list[Message]
+
 _FORM = 'A prompt is text, or a list of messages such as [{"role": "user", "content": "..."}].'
 _OPENS_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 # ShareGPT's speakers, by role.
@@ -17,6 +19,26 @@ _SPEAKERS = {
     "tool": ["observation", "tool"],
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+
+
+def as_chat(content: Content, role: str) -> list[Message]:
+    return ([{"role": role, "content": content}] if content else []) if isinstance(content, str) else content
+
+
+def with_system(chat: list[Message], system: str | None) -> list[Message]:
+    """A chat's own system message wins."""
+    if not system or any(is_from("system", message) for message in chat):
+        return chat
+    return [{"role": "system", "content": system}, *chat]
+
+
+def is_from(role: str, message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") == role
+
+
+def without_unset_keys(chat: list[Message]) -> list[Message]:
+    """Arrow gives each message the keys of all the others, as None, and templates test for keys."""
+    return [{key: value for key, value in message.items() if value is not None} for message in chat]
 
 
 def standard_form(value: Any) -> Any:
@@ -60,10 +82,10 @@ def _from_sharegpt(turn: Any) -> Message:
 
 def tool_schemas(cell: Any) -> list[dict[str, Any]] | None:
     """A row's tools, if they are JSON schemas. Anything else, such as a list of names, is only for rewards."""
-    tools = structured(cell.tolist() if hasattr(cell, "tolist") else cell)
+    tools = _without_filler(structured(cell))
     tools = [tools] if isinstance(tools, dict) else tools
     is_schemas = isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools)
-    return _without_filler(tools) if is_schemas else None
+    return tools if is_schemas else None
 
 
 def _without_filler(value: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..config import RewardConfig
 from ..errors import UserError
-from .exchanges import Content, Exchanges, as_chat
+from .exchanges import Exchanges
 from .history import PromptHistory
-from .layouts import find_layout, for_each, in_standard_form, read_prompts
-from .messages import content_text, prompt_text
+from .layouts import find_layout, for_each, holds_questions, in_standard_form, read_prompts
+from .messages import Content, as_chat, content_text, prompt_text
 from .rows import Rows
 from .splits import read_splits
 
@@ -71,7 +71,7 @@ def encode_pairs(rows: Rows, config: RewardConfig, exchanges: Exchanges) -> list
 def text_is_chat(rows: Rows, config: RewardConfig) -> bool:
     """Whether a policy would send these prompts as a user's message."""
     layout = find_layout(rows, config)
-    return layout is not None and (layout.column != "prompt" or bool(layout.template))
+    return layout is not None and holds_questions(layout.column, config)
 
 
 def _prepared(rows: Rows, config: RewardConfig) -> Rows:

@@ -18,7 +18,8 @@ def check_stored_reading(examples: Any, folder: Path, same_fingerprint: bool) ->
     if not same_fingerprint:
         raise UserError(
             f"The training data has changed since {folder} was saved, or is read otherwise than by version 0.1.0, "
-            f"which {_likely_difference(examples)}. Restore the data, or {anew}."
+            "which read some folders, spreadsheets and chats differently, and showed the model the reference reply "
+            f"that ends a chat (CHANGELOG.md has the list). Restore the data, or {anew}."
         )
     if not isinstance(examples, Prompts):
         return
@@ -34,13 +35,3 @@ def check_stored_reading(examples: Any, folder: Path, same_fingerprint: bool) ->
             f"{len(spelled):,} prompts, such as {rows.where(spelled[0])}, spell out a turn marker. Version 0.1.0 made "
             "it a real one, and from here on it is text."
         )
-
-
-def _likely_difference(examples: Any) -> str:
-    if not isinstance(examples, Prompts):
-        return "ignored prompts in `instruction` or `messages`, and made real turns of markers inside a message"
-    if "reference" in examples.rows.inferred and "reference" in examples.rows.store:
-        return f"showed the model the reference reply that ends each of its `{examples.column}`"
-    if examples.rows.files is not None:
-        return "skipped a folder's other files if one was named for training, and made numbers of its CSV cells"
-    return "took some chats in JSON for text, and some rows of a spreadsheet for its header"

@@ -12,7 +12,8 @@ from transformers import AutoModelForSequenceClassification
 from ..config import Settings, setting
 from ..data import load_tokenizer
 from ..data.clock import Clock
-from ..data.exchanges import Content, Exchanges
+from ..data.exchanges import Exchanges
+from ..data.messages import Content
 from ..engine.model.loading import load_model, model_config
 from ..engine.startup import start_classifier
 from ..errors import UserError, suggest

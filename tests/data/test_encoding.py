@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import datasets
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -120,7 +121,10 @@ def test_a_rows_tools_reach_the_template_as_they_were_written(family):
     nested = [{"prompt": user("hi"), "info": row} for row in rows]
     expected = [plain_ids(tokenizer, user("hi"), tools=tools or None) for tools in lists]
     assert len(set(map(tuple, expected))) == 3
-    for source, name in [(rows, "tools"), (as_text, "tools"), (datasets.Dataset.from_list(nested), "info.tools")]:
+    datasets.Dataset.from_list(rows).to_parquet("t.parquet")
+    arrays = pandas.read_parquet("t.parquet").to_dict("records")
+    sources = [(each, "tools") for each in (rows, as_text, arrays)]
+    for source, name in [*sources, (datasets.Dataset.from_list(nested), "info.tools")]:
         config = Config(tools_column=name)
         prompts = Prompts(load_data(config, source)[0], tokenizer, config, None)
         assert [prompt.ids for prompt in prompts.first()] == expected
