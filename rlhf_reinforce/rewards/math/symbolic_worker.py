@@ -64,6 +64,11 @@ def equal(gold: Any, given: Any) -> bool:
             return False
         if not is_equation(gold) and not is_assignment_relation(given):
             return all(equal(gold, side) for side in sides)
+    if isinstance(gold, sympy.Eq) and isinstance(given, sympy.Eq):
+        # math-verify compares solutions. Over the reals, all equations that have none would be equal.
+        unknowns = {x: sympy.Symbol(x.name) for x in gold.free_symbols | given.free_symbols}
+        with sympy.evaluate(False):
+            gold, given = gold.xreplace(unknowns), given.xreplace(unknowns)
     ordered = sympy.Tuple | sympy.Interval
     if any(isinstance(a, ordered) and isinstance(b, sympy.FiniteSet) for a, b in [(gold, given), (given, gold)]):
         return False

@@ -96,6 +96,7 @@ def test_other_spellings_of_the_gold_answer_count(answer, gold):
         ("(3,4]", "(3,4)"),
         ("5x - 7y + 4 = 0", "0"),
         ("x = 5", "y = 5"),
+        ("x^2 = -1", "x^2 = -2"),  # neither has a real solution
         ("2k", "2"),
         (r"5 \text{ cm}", r"5 \text{ km}"),
         (r"\text{east}", r"\text{seat}"),
