@@ -35,6 +35,7 @@ def check_command(config: Config) -> None:
     from ..rewards import CHECKED_ANSWERS, extracted_answer
 
     trainer = _trainer(config)
+    trainer.lineage.require_held_out()
     parts = trainer.parts
     for rewards, prompts in ((parts.rewards, parts.prompts), (parts.eval_rewards, parts.eval_prompts)):
         if prompts and len(prompts) > CHECKED_ANSWERS:

@@ -25,6 +25,7 @@ class PromptHistory:
         self._drawn: set[int] = set()  # training rows that are not in `_trained` yet
         self.held_out = b""  # the ids that `eval_size` has split off
         self.overlaps = False  # whether the evaluation rows are in fact training data
+        self.exhausted: str | None = None  # the data's name, if `eval_size` found no prompt that is not trained on
 
     def note_drawn(self, row: int) -> None:
         self._drawn.add(row)
@@ -89,11 +90,9 @@ class PromptHistory:
                 f"`eval_size: {size}` leaves nothing to train on: {rows.name} has {len(rows):,} rows with "
                 f"{len(distinct):,} different prompts. Lower it."
             )
-        if not count:
-            raise UserError(
-                f"The model has been trained on every prompt of {rows.name}, so `eval_size` can hold none out. "
-                "Set it to null, and name an `eval_dataset` if you have one."
-            )
+        if not count:  # it is not refused yet, since a resume brings its own split
+            self.exhausted = rows.name
+            return PromptHistory()._choose(rows, prompts, keys, size)
         if count < wanted:
             log.warning(f"Only {count:,} rows are held out, not {wanted:,}: the model has been trained on the others.")
         return held

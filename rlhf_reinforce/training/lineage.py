@@ -99,6 +99,11 @@ class Lineage(Generic[T]):
 
     def require_held_out(self) -> None:
         """Refuses a split that may hold trained prompts."""
+        if name := self.data.history.exhausted:
+            raise UserError(
+                f"The model has been trained on every prompt of {name}, so `eval_size` can hold none out. "
+                "Set it to null, and name an `eval_dataset` if you have one."
+            )
         if (folder := self._ancestry.suspect) and self.data.history.held_out:
             raise UserError(
                 f"The data has changed since {folder} was trained on it, and that run did not record its prompts, so "
@@ -139,7 +144,7 @@ class Lineage(Generic[T]):
         if saved.format == 1:  # it split its data with no regard for earlier runs
             alone = self._source.read(saved, clock) if self._ancestry.past else data
             past = replace(self.past, date=saved.date, held_out=alone.history.held_out)
-        if misdated or data.history.held_out != past.held_out:
+        if misdated or data.history.exhausted or data.history.held_out != past.held_out:
             data = self._source.read(past, clock)
         same = data.fingerprints["train"] == saved.data["train"]
         if saved.format == 1:

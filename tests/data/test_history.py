@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf_reinforce import Config, UserError
+from rlhf_reinforce import Config
 from rlhf_reinforce.data import load_data
 from rlhf_reinforce.data.history import PromptHistory
 
@@ -35,8 +35,8 @@ def test_fewer_rows_are_held_out_when_no_other_is_untrained(caplog):
     _, held_out, history = split(range(20), 5)
     assert split(range(20), 8, history)[1] == held_out and "Only 5 rows are held out, not 8" in caplog.text
     assert set(split(range(20), 2, history)[1]) < set(held_out)
-    with pytest.raises(UserError, match="trained on every prompt"):
-        split(range(20), 5, split(range(20), None)[2])
+    *_, after_all = split(range(20), 5, split(range(20), None)[2])
+    assert after_all.exhausted and after_all.overlaps and not history.exhausted
 
 
 NUMBERS = st.lists(st.integers(0, 30), max_size=40)

@@ -3,6 +3,7 @@
 format_1_split was stored by release 0.1.0. It and format_2 trained on the model and data of format_1, with `eval_size`.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -82,6 +83,20 @@ def test_the_prompts_of_a_stored_run_stay_out_of_a_larger_split(run):
     trained = [line["prompt"] for line in lines("run", "samples.jsonl") if line["split"] == "train"]
     found = held_out(Trainer(config=run.replace(adapter="run/checkpoint-2", eval_size=9)))
     assert len(trained) == 4 and len(found) == 6 and not any(prompt in trained for prompt in found)
+
+
+def test_a_stored_run_resumes_though_its_adapter_had_been_trained_on_all_its_prompts(run, caplog):
+    Trainer(config=run.replace(eval_size=None, prompts_per_step=10, max_steps=1, output_dir="first")).train()
+    folder = Path("run/checkpoint-2")
+    record = json.loads((folder / "run.json").read_text())
+    record["settings"]["adapter"] = os.path.abspath("first/final")
+    (folder / "run.json").write_text(json.dumps(record))
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["sha256"]["run.json"] = hashlib.sha256((folder / "run.json").read_bytes()).hexdigest()
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    trainer = Trainer(config=run.replace(adapter="first/final", max_steps=3))
+    assert trainer.train(resume=True).steps == 3 and held_out(trainer) == logged_held_out()
+    assert trainer.lineage.data.history.overlaps and "none of them is held out" in caplog.text
 
 
 def test_edited_data_is_not_split_for_a_run_that_did_not_record_its_prompts(run):

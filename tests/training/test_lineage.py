@@ -17,10 +17,22 @@ from transformers import AutoModelForCausalLM
 from rlhf_reinforce import Config, RewardConfig, RewardTrainer, Trainer, UserError
 from rlhf_reinforce.cli import main
 from rlhf_reinforce.runs import export, read_changes
+from rlhf_reinforce.runs.provenance import Provenance
 from tests.support.classifiers import classifier
 from tests.support.launching import ranks
 from tests.support.tiny import TEMPLATE, tiny_model, tiny_tokenizer
-from tests.support.toy_run import HELD_OUT, ROWS, SETTINGS, lines, snapshot, state, toy, vowels, write_recipe
+from tests.support.toy_run import (
+    HELD_OUT,
+    ROWS,
+    SETTINGS,
+    lines,
+    logged_steps,
+    snapshot,
+    state,
+    toy,
+    vowels,
+    write_recipe,
+)
 
 MANY = [{"question": f"{number}+1?"} for number in range(40)]
 PAIRS = [{"question": row["question"], "chosen": "xx", "rejected": "o"} for row in MANY]
@@ -97,6 +109,22 @@ def test_a_run_resumes_on_its_own_split_whatever_became_of_its_adapter(model_dir
     stopped.step()
     assert questions(resumed.parts.eval_prompts) == questions(stopped.parts.eval_prompts)
     assert torch.equal(state(resumed), state(stopped))
+
+
+def test_a_split_of_prompts_that_are_all_trained_on_is_refused_but_for_a_resume(model_dir):
+    recipe, first = write_recipe("task", model_dir, eval_size=2), ["--eval_size", "null", "--output_dir", "first"]
+    further = ["--adapter", "first", "--output_dir", "run"]
+    main(["train", recipe, *first, "--max_steps", "1"])
+    main(["train", recipe, *further, "--max_steps", "1"])
+    held_out = Provenance.read(Path("run/final")).held_out
+    main(["train", recipe, *first, "--resume"])
+    for command in ("check", "train", "eval"):
+        with pytest.raises(SystemExit, match="2"):
+            main([command, recipe, "--adapter", "first"])
+    with pytest.raises(UserError, match="trained on every prompt"):
+        toy(model_dir, adapter="first", eval_size=2).train()
+    main(["train", recipe, *further, "--max_steps", "2", "--resume"])
+    assert logged_steps("run") == [1, 2] and Provenance.read(Path("run/final")).held_out == held_out
 
 
 def reward_trainer(model, rows=PAIRS, **settings):
