@@ -5,14 +5,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..config import Settings
+from ..config import RewardConfig, Settings
 from ..errors import UserError
 from ..runs.files import writing_to
 
 
 def rehearse_save(model: Any, tokenizer: Any, settings: Settings, folder: Path) -> None:
     """Writes all but the weights to a scratch folder, and checks that `folder` has room for those."""
-    parts = {"tokenizer": tokenizer, "model's config": model.config}
+    parts = {"tokenizer": tokenizer}
+    if isinstance(settings, RewardConfig) or not settings.lora_r:  # a policy's adapter is saved without it
+        parts["model's config"] = model.config
     parts |= {f"adapter `{name}`'s config": each for name, each in getattr(model, "peft_config", {}).items()}
     with TemporaryDirectory() as scratch:
         for name, part in parts.items():

@@ -343,6 +343,13 @@ def test_sampling_settings_that_transformers_refuses_to_save_cost_no_run(lora_r)
     assert "temperature" not in (export("run", "merged") / "generation_config.json").read_text()
 
 
+def test_a_model_config_that_cannot_be_saved_does_not_stop_an_adapter(model_dir):
+    model = AutoModelForCausalLM.from_pretrained(model_dir)
+    model.config.max_length = 100  # transformers wants it in the generation config
+    toy(model, max_steps=1, output_dir="run").train()
+    assert (export("run", "merged") / "config.json").is_file()
+
+
 def start_on_own_base():
     with pytest.raises(UserError, match="Processes 0 and 1 differ in `model`"):
         toy(f"base-{os.environ['RANK']}", held_out=HELD_OUT)
