@@ -86,6 +86,8 @@ def allowed_changes(record: dict[str, Any], new: dict[str, Any]) -> dict[str, li
             continue
         if name.startswith("lora_") and new.get("adapter"):  # its own shape wins, which is known only once it loads
             continue
+        if name == "lora_target_modules":  # other layers are refused once it loads, so this only respells the same
+            continue
         if name == "adapter" and was == os.path.join(now or "", "final"):  # a run folder stands for its final/
             continue
         if why := _objection(name, was, now, record):

@@ -226,6 +226,7 @@ def test_a_model_that_was_trained_in_place_resumes_in_a_new_trainer(model_dir, l
     last = toy(model_dir, lora_r=lora_r, output_dir="run")
     last.train(resume=True)
     assert torch.equal(state(last), state(unbroken))
+    assert [list(change.settings) for change in read_changes(Path("run"))] == [["max_steps"]] * 2
 
 
 DATED = "{{ strftime_now('%d') }}" + TEMPLATE
