@@ -84,10 +84,11 @@ def _without_secrets(spec: dict[str, Any]) -> dict[str, Any]:
             return LEFT_OUT
         return _hidden_in(value) if isinstance(value, str) else value
 
-    # Version 0.1.0 wrote `hidden` for a secret, and put `use` in angle brackets so that it would not load.
+    # Version 0.1.0 wrote `hidden` for a secret, and put `use` in angle brackets so that it would not load. It then
+    # took a file in brackets for a relative path, and put the working folder before it.
     use = str(spec["use"])
     if ":" in use and any(value == "hidden" and _is_secret_name(str(key)) for key, value in spec.items()):
-        spec = spec | {"use": use.strip("<>")}
+        spec = spec | {"use": use.rpartition("<")[2].rstrip(">")}
     return _each_leaf(spec, hide)
 
 

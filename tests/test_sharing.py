@@ -153,6 +153,7 @@ def test_secrets_that_the_first_release_stored_reach_no_report_export_or_message
     assert holding(SECRET, "run") == [str(paths[0])]  # a stored checkpoint is never rewritten
 
 
-def test_the_first_releases_mark_for_a_secret_reads_as_todays():
-    stored = {"use": "</home/judge.py:judge>", "api_key": "hidden"}
+@pytest.mark.parametrize("use", ["</home/judge.py:judge>", "/working/folder/</home/judge.py:judge>"])
+def test_the_first_releases_mark_for_a_secret_reads_as_todays(use):
+    stored = {"use": use, "api_key": "hidden"}
     assert without_secrets(stored) == without_secrets({"use": "/home/judge.py:judge", "api_key": SECRET})
