@@ -216,6 +216,14 @@ def test_a_base_that_is_loaded_in_another_dtype_is_the_same_base(model_dir, firs
         assert toy(model, max_steps=steps, output_dir="run").train(resume=True).steps == steps
 
 
+def test_a_base_in_torchs_own_format_is_known_in_another_dtype_and_keeps_its_embeddings():
+    Path(save_base(), "model.safetensors").unlink()
+    torch.save(tiny_model().state_dict(), "base/pytorch_model.bin")
+    for steps, dtype in enumerate((torch.float16, torch.bfloat16), 1):
+        trainer = toy(AutoModelForCausalLM.from_pretrained("base", dtype=dtype), max_steps=steps, output_dir="run")
+        assert trainer.train(resume=True).steps == steps and not trainer.lineage.embeddings
+
+
 @pytest.mark.parametrize("lora_r", [2, 0])
 def test_a_model_that_was_trained_in_place_resumes_in_a_new_trainer(model_dir, lora_r):
     unbroken = toy(model_dir, lora_r=lora_r)

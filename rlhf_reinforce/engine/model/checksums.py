@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, reduce
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def first_difference(model: Any, recorded: Mapping[str, int], first_rows: bool =
 
 
 def stored_original(weight: Tensor, source: str) -> Tensor | None:
-    """The tensor in the safetensors files of the model `source` that `weight` is a copy of, up to rounding."""
+    """The tensor in the files of the model `source` that `weight` is a copy of, up to rounding."""
     start, whole = weight.detach().flatten()[:64].float().cpu(), cache(lambda: checksum(weight))
     for stored in _stored_tensors(source, list(weight.shape)):
         starts_alike = torch.allclose(stored.flatten()[:64].float(), start, rtol=0.02, atol=1e-6)
@@ -91,9 +92,13 @@ def _measure(weight: Tensor, first_rows: bool, dtypes: tuple[torch.dtype, ...]) 
 
 def _stored_tensors(source: str, shape: list[int]) -> Iterator[Tensor]:
     """Those of one shape, mapped and not read. Nothing is downloaded."""
-    with suppress(OSError, ValueError, SafetensorError):
-        config = source and cached_file(source, "config.json", local_files_only=True)
-        for path in sorted(Path(config).parent.glob("*.safetensors")) if config else ():
+    with suppress(OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError):
+        if not (config := source and cached_file(source, "config.json", local_files_only=True)):
+            return
+        for path in sorted(Path(config).parent.glob("*.safetensors")):
             with safe_open(path, "pt") as file:
                 names = file.keys()
                 yield from (file.get_tensor(name) for name in names if file.get_slice(name).get_shape() == shape)
+        for path in sorted(Path(config).parent.glob("pytorch_model*.bin")):
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True).values()
+            yield from (tensor for tensor in tensors if list(tensor.shape) == shape)
