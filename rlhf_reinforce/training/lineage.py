@@ -81,6 +81,9 @@ class Lineage(Generic[T]):
 
     def provenance(self) -> Provenance:
         base, history = self.measure_base() if self._base is None else self._base, self.data.history
+        _, newest = _in_memory[unwrapped(self._model)]
+        if newest is not history:  # a later trainer on this model, such as one for a test set, is the one to hand on
+            newest.add_trained(history.trained())
         return Provenance(
             kind=self._source.kind,
             date=self.clock.now,

@@ -97,6 +97,14 @@ def test_a_chain_of_runs_remembers_the_prompts_of_its_first(model_dir, link):
     assert questions(third.parts.eval_prompts) == questions(first.parts.eval_prompts)
 
 
+def test_a_loaded_model_remembers_training_that_followed_a_look_by_another_trainer(model_dir):
+    first = toy(model_dir, rows=MANY, **EPOCH)
+    toy(first.model, rows=HELD_OUT).evaluate()
+    first.train()
+    later = toy(first.model, rows=MANY[1:], **EPOCH)
+    assert questions(later.parts.eval_prompts) == questions(first.parts.eval_prompts)
+
+
 def test_a_run_resumes_on_its_own_split_whatever_became_of_its_adapter(model_dir):
     toy(model_dir, rows=MANY, output_dir="first", **EPOCH).train()
     settings = EPOCH | {"rows": MANY[1:], "adapter": "first/final", "output_dir": "run"}
