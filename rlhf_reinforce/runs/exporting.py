@@ -14,7 +14,7 @@ from ..sharing import for_sharing
 from . import checkpoints, logs
 from .changes import Change, read_changes
 from .files import atomic
-from .provenance import require_base
+from .provenance import Provenance, require_base
 from .wording import figure, percent
 
 _NOT_THE_MODEL = (checkpoints.MANIFEST, checkpoints.RECORD, checkpoints.SHARDS, "adapter_*", "README.md")
@@ -40,6 +40,8 @@ def export(run_dir: str | Path, out_dir: str | Path, model: str | Path | None = 
             from ..engine.model.saving import save_whole
 
             save_whole(_merged(source, os.path.expanduser(model) if model else record["settings"]["model"]), folder)
+        if record["format"] == 1 and (past := checkpoints.read_provenance(source)):
+            Provenance(past.kind, past.date, complete=False).write(folder)  # so that `eval` says what is not known
         if stops:  # the policy was trained without the base's top-k, penalties and so on
             generation.write_text(json.dumps({k: v for k, v in stops.items() if k.endswith("_token_id")}, indent=2))
         (folder / "README.md").write_text(_card(record, source.resolve().parent), "utf-8")

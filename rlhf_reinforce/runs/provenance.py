@@ -34,9 +34,12 @@ class Provenance:
         (folder / PROVENANCE).write_text(json.dumps(vars(self) | encoded | {"date": self.date.isoformat()}, indent=1))
 
     @classmethod
-    def read(cls, folder: Path) -> "Provenance":
+    def read(cls, folder: Path) -> "Provenance | None":
+        """None if the file is another tool's."""
         try:
             stored = json.loads((folder / PROVENANCE).read_bytes())
+            if not ("format" in stored and "kind" in stored):
+                return None
             if stored["format"] <= FORMAT:
                 values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
                 values |= {name: b64decode(stored[name]) for name in ("trained", "held_out")}

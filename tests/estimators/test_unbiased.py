@@ -7,6 +7,8 @@ from itertools import combinations_with_replacement, product
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from rlhf_reinforce.rollouts import Completion, Group, Prompt, Score
 from tests.support.reference import forward
@@ -33,11 +35,17 @@ def group_of(prompt, members, logprobs):
     return Group(Prompt(prompt, ""), completions, [score(prompt, c.ids) for c in completions], greedy)
 
 
+def three_tokens():
+    core = Tokenizer(models.WordLevel({"<eos>": EOS, "a": 1, "b": 2}, "b"))
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>")
+
+
 def gradients(size=2, prompts=1, **settings):
     """The expected SGD step at a rate of 1, and the gradient of E[Σ γ^t r_t] − β · KL(π ‖ π_ref) over sequences."""
     trainer = make_trainer(
         tiny_model(vocab_size=3, num_hidden_layers=1, initializer_range=0.1),
-        prompts=["<unk>"],
+        tokenizer=three_tokens(),
+        prompts=["a"],
         stop_tokens=[],
         lora_target_modules=["v_proj", "down_proj"],
         prompts_per_step=prompts,

@@ -116,6 +116,11 @@ def test_other_data_is_split_with_a_warning_that_later_runs_repeat(run, caplog):
     assert caplog.text.count("did not record its prompts") == 2
 
 
+def test_the_export_of_a_run_that_did_not_record_its_prompts_says_so(run, caplog):
+    Trainer(config=run.replace(model=export("run/checkpoint-2", "merged", model="model")))
+    assert "did not record its prompts" in caplog.text
+
+
 def test_format_1_takes_the_day_of_its_checkpoint_and_the_rules_that_it_had(run):
     saved = datetime(2026, 3, 4, 5, 6)
     os.utime("run/checkpoint-2/run.json", (saved.timestamp(),) * 2)

@@ -2,13 +2,14 @@
 
 import re
 import shutil
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from rlhf_reinforce import RewardConfig
-from rlhf_reinforce.runs import changes, write_report
+from rlhf_reinforce.runs import changes, logs, write_report
 from tests.support.browser import Browser
 from tests.support.curves import constant, history, ramp, through
 from tests.support.groups import group
@@ -235,7 +236,7 @@ def test_figures_start_anew_where_a_resume_changed_the_rewards(show):
 
     folder = logged_run("run", steps(60, {"reward": reward}, reward=reward))
     options = {"rewards": [[{"use": "judge.py:score", "rubric": "private text"}], ["math"]]}
-    changes.append(folder, changes.Change(31, options, {"reward": 31, "eval_reward": 31}))
+    logs.append(folder / changes.CHANGES, [asdict(changes.Change(31, options, {"reward": 31, "eval_reward": 31}))])
     page = show(folder)
     assert page.texts(".figure") == [
         "reward 0.010 step 31 → 0.265 mean of steps 53 to 60",

@@ -379,6 +379,12 @@ def test_processes_that_stand_on_different_weights_are_refused():
             job.result()
 
 
+def test_another_tools_record_beside_a_model_is_left_alone():
+    save_base("base")
+    Path("base/provenance.json").write_text('{"source": "elsewhere"}')
+    assert toy("base").lineage.past.trained == b""
+
+
 def test_a_damaged_record_is_named(model_dir):
     toy(model_dir, max_steps=1, output_dir="run").train()
     Path("run/final/provenance.json").write_text("{")
